@@ -1,0 +1,1 @@
+"""Backbones and the reward model."""

@@ -1,0 +1,71 @@
+"""Strict weight loading: every tensor of a checkpoint is used, and every tensor of the model is filled."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from gears_engine.errors import CheckpointError
+
+_NAMES_SHOWN = 6
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+
+
+def read_tensors(folder: Path, stem: str) -> dict[str, torch.Tensor]:
+    """Memory-map `<stem>.safetensors`, or the shards that its index lists."""
+    index = folder / f"{stem}.safetensors.index.json"
+    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [f"{stem}.safetensors"]
+    tensors = {}
+    for name in names:
+        try:
+            tensors.update(load_file(folder / name))
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot read {folder / name}: {error}") from error
+    return tensors
+
+
+def load_strict(
+    module: torch.nn.Module,
+    tensors: Mapping[str, torch.Tensor],
+    source: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    keep_fp32: Collection[str] = (),
+) -> None:
+    """Fill `module`, built under `accelerate.init_empty_weights()`, and ready it for inference on `device`.
+
+    A tensor stays in fp32 if one of the dotted parts of its name is in `keep_fp32`.
+    """
+    wanted = module.state_dict()
+    faults = {
+        "lacks": wanted.keys() - tensors.keys(),
+        "has unused": tensors.keys() - wanted.keys(),
+        "has misshapen": {
+            f"{name} ({list(tensors[name].shape)}, not {list(wanted[name].shape)})"
+            for name in wanted.keys() & tensors.keys()
+            if wanted[name].shape != tensors[name].shape
+        },
+    }
+    if found := [f"{fault} tensors: {listing(names)}" for fault, names in faults.items() if names]:
+        raise CheckpointError(f"{source} " + "; it ".join(found))
+    state = {
+        name: tensor.to(device, dtype if set(name.split(".")).isdisjoint(keep_fp32) else torch.float32)
+        for name, tensor in tensors.items()
+    }
+    module.load_state_dict(state, assign=True)
+    module.to(device).eval().requires_grad_(False)
+
+
+def listing(names: Collection[str]) -> str:
+    shown = sorted(names)[:_NAMES_SHOWN]
+    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")

@@ -1,0 +1,103 @@
+"""Records that every layer shares, and the two interfaces that users implement."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
+
+Frames: TypeAlias = "NDArray[np.uint8]"
+"""RGB pixels as [frames, height, width, 3]."""
+
+Focus = Literal["mq", "vq"]
+Route = Literal["elite", "recycled", "discarded", "final", "invalid"]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    width: int
+    height: int
+    frames: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Visual quality, motion quality, text alignment and their weighted sum. Higher is better."""
+
+    vq: float
+    mq: float
+    ta: float
+    total: float
+
+
+@dataclass
+class Candidate:
+    """One scored video of a search. `route` is the last decision made about it."""
+
+    id: str
+    parent: str | None
+    round: int
+    prompt: str
+    scores: Scores | None
+    route: Route = "final"
+    video: Frames | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Something that did not go as configured."""
+
+    stage: str
+    reason: str
+    candidate: str | None = None
+
+
+class Reward(Protocol):
+    def score(self, video: torch.Tensor, prompt: str, fps: float) -> torch.Tensor | Sequence[float]:
+        """Return (VQ, MQ, TA) for uint8 RGB `video`, [frames, height, width, 3] on the engine's device.
+
+        Runs on the thread that owns the GPU. Returning a device tensor keeps that thread from waiting.
+        """
+
+
+@dataclass(frozen=True)
+class Case:
+    """A weak candidate, as a diagnoser sees it."""
+
+    original_prompt: str
+    prompt: str
+    focus: Focus
+    scores: Scores
+    keyframes: Frames
+    seed: int
+    """In 0 .. 2**31 - 1, and the same whenever this candidate of this item is diagnosed."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A complete new prompt, or None and the `reason` why the candidate keeps its own."""
+
+    prompt: str | None
+    reason: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Diagnoser(ABC):
+    """Rewrites prompts. All methods run on the engine's event loop, so none may block."""
+
+    @abstractmethod
+    async def diagnose(self, case: Case) -> Diagnosis:
+        """Raise `EndpointError` if no candidate can be diagnosed any more."""
+
+    async def start(self) -> None:  # noqa: B027
+        """Called once, before any video model loads. Raise `EndpointError` if diagnosis cannot work."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Called once, when the engine closes, also after a failed `start`."""
