@@ -1,0 +1,67 @@
+"""Finds or downloads everything that a checkpoint needs, without loading any weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gears_engine.errors import CheckpointError
+from gears_engine.models.assets import reward_template
+from gears_engine.models.hub import fetch
+from gears_engine.models.videoalign.config import RewardConfig, read_config
+
+DEFAULT_SOURCE = "KlingTeam/VideoReward"
+WHOLE_MODEL = "model.pth"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json", "non_lora_state_dict.pth")
+_REVISIONS = {
+    DEFAULT_SOURCE: "4f26600130683e6f1de9f5d463887f28e8ef995c",
+    "Qwen/Qwen2-VL-2B-Instruct": "895c3a49bc3fa70a340399125c650a463535e71c",
+}
+
+
+@dataclass(frozen=True)
+class VideoAlignFiles:
+    config: RewardConfig
+    checkpoint: Path
+    base: Path
+    """Qwen2-VL's folder. It need only hold `config.json`, unless the checkpoint is an adapter."""
+    is_adapter: bool
+    template: str
+    revision: str | None
+
+
+def locate_videoalign(source: str = DEFAULT_SOURCE, template: Path | None = None) -> VideoAlignFiles:
+    """`source` is a hub id or a folder. The small files come first, so that a fault shows before a 5 GB download."""
+    revision = _REVISIONS.get(source)
+    config = read_config(fetch(source, ["model_config.json"], revision).folder / "model_config.json")
+    if template is None and config.template_type != "detailed_special":
+        raise CheckpointError(
+            f"{source} was trained with the template {config.template_type!r}; pass it with --reward-template FILE"
+        )
+    text = reward_template(template)
+
+    wanted = [f"checkpoint-*/{name}" for name in (WHOLE_MODEL, *ADAPTER_FILES, "tokenizer/*")]
+    snapshot = fetch(source, wanted, revision)
+    checkpoint = _latest_checkpoint(snapshot.folder)
+    is_adapter = not (checkpoint / WHOLE_MODEL).is_file()
+    if is_adapter and (missing := [name for name in ADAPTER_FILES if not (checkpoint / name).is_file()]):
+        raise CheckpointError(f"{checkpoint} has no {WHOLE_MODEL}, and as an adapter it lacks {', '.join(missing)}")
+    if not (checkpoint / "tokenizer" / "tokenizer.json").is_file():
+        raise CheckpointError(f"{checkpoint} lacks tokenizer/tokenizer.json")
+
+    beside = snapshot.folder / config.base
+    base = fetch(
+        str(beside) if beside.is_dir() else config.base,
+        ["config.json", "model*.safetensors*"] if is_adapter else ["config.json"],
+        _REVISIONS.get(config.base) if config.base_revision == "main" else config.base_revision,
+    )
+    return VideoAlignFiles(config, checkpoint, base.folder, is_adapter, text, snapshot.revision)
+
+
+def _latest_checkpoint(folder: Path) -> Path:
+    by_step = {
+        int(step): path
+        for path in folder.glob("checkpoint-*/")
+        if (step := path.name.removeprefix("checkpoint-")).isdecimal()
+    }
+    if not by_step:
+        raise CheckpointError(f"{folder} has no checkpoint-<step> folder")
+    return by_step[max(by_step)]

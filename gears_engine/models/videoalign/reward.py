@@ -1,0 +1,59 @@
+"""The reward object and its loader."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gears_engine.models.videoalign.config import RewardConfig
+from gears_engine.models.videoalign.files import VideoAlignFiles, locate_videoalign
+from gears_engine.models.videoalign.frames import fitted_size, frame_indices, sample_frames
+from gears_engine.models.videoalign.network import KEEP_FP32, Network, read_base_config
+from gears_engine.models.videoalign.state import read_state
+from gears_engine.models.videoalign.tokens import Conversation, load_tokenizer
+from gears_engine.models.weights import load_strict
+from gears_engine.types import Geometry
+
+
+@dataclass(frozen=True, eq=False)
+class VideoAlign:
+    """Scores one clip at a time, so a score never depends on other clips."""
+
+    module: Network
+    conversation: Conversation
+    config: RewardConfig
+    revision: str | None
+
+    @classmethod
+    def from_files(cls, files: VideoAlignFiles, device: torch.device, dtype: torch.dtype) -> VideoAlign:
+        tokenizer = load_tokenizer(files.checkpoint / "tokenizer")
+        conversation = Conversation(tokenizer, files.template)
+        module = Network(read_base_config(files.base, len(tokenizer)), files.config)
+        state = read_state(files, len(tokenizer), device, dtype)
+        load_strict(module, state, files.checkpoint, device, dtype, KEEP_FP32)
+        return cls(module, conversation, files.config, files.revision)
+
+    @torch.inference_mode()
+    def score(self, video: torch.Tensor, prompt: str, fps: float) -> torch.Tensor:
+        """Return normalised (VQ, MQ, TA) as float32 on the video's device, without waiting for that device."""
+        features = self.module.see(sample_frames(video, fps, self.config))
+        return self.module(features, *self.conversation.encode(prompt, len(features)))
+
+    def describe(self, geometry: Geometry, fps: float) -> dict[str, Any]:
+        """What `score` sees of such a clip, and the scale of its result, as JSON values for the run record."""
+        height, width = fitted_size(geometry.height, geometry.width, self.config.max_pixels)
+        return {
+            "clip_fps": fps,
+            "frames": frame_indices(geometry.frames, fps, self.config),
+            "width": width,
+            "height": height,
+            "mean": list(self.config.mean),
+            "std": list(self.config.std),
+        }
+
+
+def load_videoalign(source: str, device: torch.device, dtype: torch.dtype, template: Path | None = None) -> VideoAlign:
+    return VideoAlign.from_files(locate_videoalign(source, template), device, dtype)
