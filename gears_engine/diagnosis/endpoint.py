@@ -1,0 +1,58 @@
+"""A chat server's address, split from its credentials."""
+
+import base64
+import ipaddress
+import re
+from urllib.parse import unquote, urlsplit
+
+from gears_engine.errors import InputError
+
+_FRAGMENT = 8  # Servers also echo keys cut short, so this many characters of one count as the key.
+
+
+class Endpoint:
+    """`url` and `host` are safe to show. Anything that a server said must pass through `scrub` first."""
+
+    def __init__(self, url: str, key: str) -> None:
+        # No message here repeats the URL, since it may hold a password.
+        try:
+            parts = urlsplit(url.strip())
+            valid = parts.scheme in ("http", "https") and parts.port != 0 and not re.search(r"\s", url.strip())
+        except ValueError:
+            valid = False
+        if not valid or not parts.hostname:
+            raise InputError("the MLLM URL must look like http://localhost:8000/v1 or https://host/v1")
+        if parts.query or parts.fragment:
+            raise InputError("the MLLM URL cannot have a ? or # part; put the key in OPENAI_API_KEY")
+        self.key = key.strip()
+        if not re.fullmatch(r"[ -~]*", self.key):
+            raise InputError("the API key holds a line break or a character outside ASCII; check OPENAI_API_KEY")
+
+        login, _, address = parts.netloc.rpartition("@")
+        self.host = parts.hostname
+        self.url = f"{parts.scheme}://{address}{parts.path.rstrip('/').removesuffix('/chat/completions')}"
+        self.headers = {}
+        secrets = [self.key]
+        if login:
+            user, password = unquote(parts.username or ""), unquote(parts.password or "")
+            token = base64.b64encode(f"{user}:{password}".encode()).decode()
+            self.headers["Authorization"] = f"Basic {token}"
+            secrets += [password or user, token]
+        patterns = [r"\*{3}"]  # A masked key still shows its two ends.
+        for secret in filter(None, secrets):
+            fragments = [re.escape(secret[i : i + _FRAGMENT]) for i in range(len(secret) - _FRAGMENT + 1)]
+            patterns += fragments or [rf"(?<!\w){re.escape(secret)}(?!\w)"]
+        self._secret = re.compile("|".join(patterns))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            address = ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.host == "localhost"
+        return address.is_loopback or address.is_unspecified  # Servers print 0.0.0.0 as their own address.
+
+    def scrub(self, text: str) -> str:
+        """Return `text` as one line without credentials."""
+        words = self._secret.sub("\0", text).split()
+        return " ".join("[hidden]" if "\0" in word else word for word in words)

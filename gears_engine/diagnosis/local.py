@@ -1,0 +1,128 @@
+"""Diagnosis by a vision-language model on this machine.
+
+It runs in a child process, so its CUDA work overlaps with rollouts and cannot break the engine's graph capture.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from gears_engine.diagnosis.replies import Reply
+from gears_engine.diagnosis.rewriter import Question, RequestFailed, Rewriter, require_positive
+from gears_engine.errors import EndpointError
+
+logger = logging.getLogger(__name__)
+
+# Best first, with the bytes of their 16-bit weights, rounded up.
+_MODELS = {
+    "Qwen/Qwen3.5-9B": 19.4e9,
+    "Qwen/Qwen3.5-4B": 9.4e9,
+    "Qwen/Qwen3.5-2B": 4.6e9,
+    "Qwen/Qwen3.5-0.8B": 1.8e9,
+}
+_WORKING_BYTES = 2.5e9  # An estimate for the child's CUDA context, activations and cache.
+_WORKER = ("-m", "gears_engine.diagnosis.worker")
+_LONGEST_LINE = 2**24
+
+
+def choose_model(spare_bytes: float) -> str:
+    """The best model that fits in `spare_bytes` of device memory, or the smallest if none does."""
+    return next((model for model in _MODELS if _fits(model, spare_bytes)), [*_MODELS][-1])
+
+
+def _fits(model: str, spare_bytes: float) -> bool:
+    return _MODELS[model] + _WORKING_BYTES <= spare_bytes
+
+
+class LocalDiagnoser(Rewriter):
+    """Runs `model`, a hub id or a folder, on `device`.
+
+    With no model it takes the best that fits in `spare_bytes` of the device's memory, and moves to the CPU if none
+    does. `timeout` bounds one reply. `attempts` and `max_tokens` are as in `ChatDiagnoser`.
+    """
+
+    def __init__(
+        self,
+        model: str | None = None,
+        device: str = "cuda",
+        *,
+        spare_bytes: float = float("inf"),
+        timeout: float = 600,
+        attempts: int = 3,
+        max_tokens: int = 256,
+    ) -> None:
+        super().__init__(attempts, max_tokens)
+        require_positive(timeout=timeout)
+        self.model = str(model or choose_model(0 if str(device) == "cpu" else spare_bytes))
+        self.device = str(device) if model or _fits(self.model, spare_bytes) else "cpu"
+        self._timeout = timeout
+        self._revision = ""
+        self._asked = 0
+        self._child: asyncio.subprocess.Process | None = None
+
+    def describe(self) -> dict[str, str]:
+        return {"kind": "local", "model": self.model, "revision": self._revision, "device": self.device}
+
+    async def start(self) -> None:
+        logger.info(f"Loading {self.model} on {self.device} for diagnosis")
+        self._turn = asyncio.Lock()
+        self._child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", *_WORKER, self.model, self.device),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            limit=_LONGEST_LINE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},  # The child imports what we import.
+            start_new_session=True,  # Ctrl-C is the parent's to handle.
+        )
+        loaded = await self._receive(self._child)
+        if "error" in loaded:
+            raise self._error(f"did not load: {loaded['error']}")
+        self._revision = loaded["revision"] or ""
+
+    async def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            with suppress(ProcessLookupError):
+                child.kill()
+            await child.communicate(b"")
+
+    async def _ask(self, question: Question) -> Reply:
+        if (child := self._child) is None:
+            raise RuntimeError("the diagnoser is not started")
+        assert child.stdin
+        # One at a time, so that a reply depends on its seed and never on its neighbours.
+        async with self._turn:
+            self._asked += 1
+            if child.returncode is None:
+                child.stdin.write(json.dumps({"id": self._asked, "question": asdict(question)}).encode() + b"\n")
+            try:
+                async with asyncio.timeout(self._timeout):
+                    while (answer := await self._receive(child))["id"] != self._asked:
+                        pass  # The answer to a question that was cancelled.
+            except TimeoutError:
+                raise self._error(f"gave no reply in {self._timeout:g} s") from None
+        if "error" in answer:
+            raise RequestFailed(str(self._error(f"failed: {answer['error']}")))
+        return Reply(**answer["reply"])
+
+    async def _receive(self, child: asyncio.subprocess.Process) -> dict[str, Any]:
+        assert child.stdout
+        line = await child.stdout.readline()
+        if line.endswith(b"\n"):
+            return json.loads(line)
+        status = await child.wait()
+        if status == -signal.SIGKILL:
+            raise self._error("was killed, most likely for lack of host memory")
+        raise self._error(f"died ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})")
+
+    def _error(self, what: str) -> EndpointError:
+        return EndpointError(
+            f"the local MLLM {self.model} on {self.device} {what.rstrip('.')}. "
+            "Choose another with --mllm-model, or use a server with --mllm-url"
+        )

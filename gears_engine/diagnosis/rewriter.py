@@ -1,0 +1,107 @@
+"""The part of diagnosis that is the same wherever the model runs: ask, check the reply, ask again."""
+
+import asyncio
+import base64
+import logging
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gears_engine.diagnosis.instructions import instruction
+from gears_engine.diagnosis.replies import Reply, Unusable, read_prompt
+from gears_engine.errors import EndpointError, InputError
+from gears_engine.types import Case, Diagnoser, Diagnosis, Frames
+from gears_engine.video import to_jpeg
+
+logger = logging.getLogger(__name__)
+
+TEMPERATURE = 0.7
+_FAILURES_IN_A_ROW = 8
+_CASES_BEFORE_WARNING = 8
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    images: list[str]
+    """JPEG data URLs."""
+    seed: int
+    max_tokens: int
+
+
+class RequestFailed(Exception):
+    """One question got no reply, although the model may answer others."""
+
+
+def data_urls(frames: Frames) -> list[str]:
+    return ["data:image/jpeg;base64," + base64.b64encode(to_jpeg(frame)).decode() for frame in frames]
+
+
+def probe() -> Question:
+    """A cheap question with as many images as a real one. The answer is red."""
+    frames = np.full((4, 64, 64, 3), (255, 0, 0), np.uint8)
+    return Question("What colour are these images? Answer in one word.", data_urls(frames), seed=0, max_tokens=16)
+
+
+def require_positive(**settings: float) -> None:
+    for name, value in settings.items():
+        if not value > 0:
+            raise InputError(f"the MLLM's {name} must be above 0, not {value}")
+
+
+class Rewriter(Diagnoser):
+    def __init__(self, attempts: int, max_tokens: int) -> None:
+        require_positive(attempts=attempts, max_tokens=max_tokens)
+        self._attempts, self._max_tokens = attempts, max_tokens
+        self._cases = self._fallbacks = self._failures_in_a_row = 0
+        self._warned = False
+
+    @abstractmethod
+    async def _ask(self, question: Question) -> Reply:
+        """Raise `RequestFailed` or `EndpointError` if there is no reply."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """What a run should record about this diagnoser. It holds no secrets."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.describe()})"
+
+    async def diagnose(self, case: Case) -> Diagnosis:
+        images = await asyncio.to_thread(data_urls, case.keyframes)
+        diagnosis = await self._rewrite(case, Question(instruction(case), images, case.seed, self._max_tokens))
+        self._cases += 1
+        if diagnosis.prompt is None:
+            self._fallbacks += 1
+            if not self._warned and self._cases >= _CASES_BEFORE_WARNING and 2 * self._fallbacks > self._cases:
+                self._warned = True
+                logger.warning(
+                    f"{self._fallbacks} of {self._cases} diagnoses gave no prompt, so most repairs are unguided. "
+                    f"The latest cause: {diagnosis.reason}"
+                )
+        return diagnosis
+
+    async def _rewrite(self, case: Case, question: Question) -> Diagnosis:
+        prompt, reason, replies = None, "", []
+        for _ in range(self._attempts):
+            try:
+                reply = await self._ask(question)
+            except RequestFailed as error:
+                reason = str(error)
+                self._failures_in_a_row += 1
+                if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+                    raise EndpointError(f"the MLLM failed {self._failures_in_a_row} times in a row: {reason}") from None
+                break
+            self._failures_in_a_row = 0
+            replies.append(reply)
+            try:
+                prompt, reason = read_prompt(reply, case), ""
+            except Unusable as error:
+                reason = str(error)
+            if prompt or reply.end == "moderation":
+                break
+            # The same seed would give the same reply, and a model that insists on thinking needs more room.
+            room = question.max_tokens * (2 if reply.end == "length" else 1)
+            question = replace(question, seed=(question.seed + 1) % 2**31, max_tokens=room)
+        return Diagnosis(prompt, reason, sum(r.input_tokens for r in replies), sum(r.output_tokens for r in replies))
