@@ -1,0 +1,73 @@
+"""RMSNorm across all heads, then rotary positions, for queries and keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gears_kernels._triton import tl, triton
+from gears_kernels.kernel import Kernel, Probe, opaque
+
+
+def reference(qkv: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:
+    """Return queries and keys as [rows, tokens, 2, heads, head_dim].
+
+    `qkv` is [rows, tokens, 3, heads, head_dim], `weight` [2, heads, head_dim], and `rope` [tokens, head_dim] holds
+    the cosine and sine of each pair of channels side by side.
+    """
+    normed = F.rms_norm(qkv[:, :, :2].float(), qkv.shape[-2:], eps=eps) * weight
+    even, odd = normed.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = rope[:, None, None].unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1).flatten(-2).to(qkv.dtype)
+
+
+@triton.jit
+def _qk_norm_rope(
+    qkv: tl.tensor,
+    weight: tl.tensor,
+    rope: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    eps: float,
+    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(1).to(tl.int64) * tokens + tl.program_id(0)
+    channel = tl.arange(0, BLOCK)
+    inside = channel < WIDTH
+    queries = tl.load(qkv + token * 3 * WIDTH + channel, inside, 0.0)
+    keys = tl.load(qkv + (token * 3 + 1) * WIDTH + channel, inside, 0.0)
+    turn = tl.load(rope + tl.program_id(0) * HEAD_DIM + channel % HEAD_DIM)
+    cos, sin = tl.split(tl.reshape(turn, (BLOCK // 2, 2)))
+
+    for part in tl.static_range(2):
+        x = (keys if part else queries).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        x *= tl.load(weight + part * WIDTH + channel, inside, 0.0).to(tl.float32)
+        even, odd = tl.split(tl.reshape(x, (BLOCK // 2, 2)))
+        turned = tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
+        tl.store(out + (token * 2 + part) * WIDTH + channel, turned, inside)
+
+
+def fused(qkv: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:
+    rows, tokens, _, heads, head_dim = qkv.shape
+    out = qkv.new_empty(rows, tokens, 2, heads, head_dim)
+    block = triton.next_power_of_2(heads * head_dim)
+    _qk_norm_rope[tokens, rows](
+        *(qkv.contiguous(), weight.contiguous(), rope.contiguous(), out, tokens, eps),
+        *(heads * head_dim, head_dim, block),
+        num_warps=max(1, block // 512),
+    )
+    return out
+
+
+def _example(probe: Probe) -> tuple[Any, ...]:
+    qkv = probe.values(probe.rows, probe.tokens, 3, probe.heads, probe.head_dim)
+    return qkv, probe.values(2, probe.heads, probe.head_dim), probe.floats(probe.tokens, probe.head_dim), 1e-6
+
+
+KERNEL = Kernel("qk_norm_rope", opaque("qk_norm_rope", fused, reference), reference, _example)

@@ -1,0 +1,105 @@
+"""Chooses an implementation of each operation. A kernel is used only after its values match its reference's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gears_kernels import attention, linear_gelu, norm_silu, qk_norm_rope, residual_norm, solver_step, text_attention
+from gears_kernels._triton import INSTALLED
+from gears_kernels.kernel import Kernel, Probe
+from gears_kernels.recorder import Recorder
+
+FUSED = [module.KERNEL for module in (residual_norm, qk_norm_rope, text_attention, linear_gelu, solver_step, norm_silu)]
+
+# Relative error. Rounding to bf16 alone gives about 0.002, and a wrong index or mask 0.1 or more.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.012}
+
+
+class KernelError(RuntimeError):
+    """A kernel is missing or gives wrong values."""
+
+
+@dataclass(frozen=True)
+class Ops:
+    attention: Callable[..., Tensor]
+    residual_norm: Callable[..., tuple[Tensor, Tensor]]
+    qk_norm_rope: Callable[..., Tensor]
+    text_attention: Callable[..., Tensor]
+    linear_gelu: Callable[..., Tensor]
+    solver_step: Callable[..., Tensor]
+    norm_silu: Callable[..., Tensor]
+    chosen: dict[str, str]
+    """Operation to implementation, for the run record."""
+    rejected: dict[str, str]
+    """Installed kernels that failed their self-test, and why."""
+
+
+def relative_error(found: Tensor, wanted: Tensor) -> float:
+    return float((found.float() - wanted.float()).norm() / wanted.float().norm())
+
+
+def verify(kernel: Kernel, probe: Probe) -> None:
+    """Compare `kernel` with its fp32 reference: called directly and, on CUDA, replayed on inputs it was not captured on."""
+    arguments = kernel.example(replace(probe))
+
+    def compare(call: Callable[[], Any], how: str) -> None:
+        upcast = [_copy_as_fp32(argument) for argument in arguments]
+        for found, wanted in zip(_tensors(call()), _tensors(kernel.reference(*upcast)), strict=True):
+            if not (error := relative_error(found, wanted)) <= _TOLERANCE[probe.dtype]:
+                raise KernelError(f"{kernel.name} is off by {error:.2g} {how}")
+
+    compare(lambda: kernel.fused(*arguments), "when called")
+    if probe.device.type == "cuda":
+        replay = Recorder().capture(lambda: kernel.fused(*arguments))
+        fresh = kernel.example(replace(probe, seed=probe.seed + 1))
+        for argument, values in zip(_tensors(arguments), _tensors(fresh), strict=True):
+            argument.copy_(values)
+        compare(replay, "when replayed")
+
+
+def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True) -> Ops:
+    """The fastest operations that pass on `probe`'s device. A named attention back end that fails is an error."""
+    on_gpu = probe.device.type == "cuda"
+    functions, chosen, rejected = {}, {}, {}
+    for kernel in FUSED:
+        functions[kernel.name], chosen[kernel.name] = kernel.reference, "torch"
+        if not (on_gpu and fuse):
+            continue
+        try:
+            if not INSTALLED:
+                raise KernelError("Triton is not installed")
+            verify(kernel, probe)
+        except Exception as error:  # Also a missing C compiler, or a GPU that Triton cannot target.
+            rejected[kernel.name] = _first_line(error)
+        else:
+            functions[kernel.name], chosen[kernel.name] = kernel.fused, "fused"
+
+    automatic = list(attention.BACKENDS) if on_gpu else ["sdpa"]
+    for backend in automatic if attention_backend == "auto" else [attention_backend]:
+        kernel = attention.kernel(backend)
+        try:
+            verify(kernel, probe)
+        except Exception as error:  # A library built for another torch can raise anything on import.
+            if backend in (attention_backend, automatic[-1]):
+                raise KernelError(f"attention back end {backend} cannot be used: {_first_line(error)}") from error
+            if not isinstance(error, ModuleNotFoundError):
+                rejected[backend] = _first_line(error)
+        else:
+            break
+    return Ops(kernel.fused, **functions, chosen={"attention": backend, **chosen}, rejected=rejected)
+
+
+def _copy_as_fp32(argument: Any) -> Any:
+    is_float = isinstance(argument, Tensor) and argument.is_floating_point()
+    return argument.to(torch.float32, copy=True) if is_float else argument
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    return (part for part in (value if isinstance(value, tuple) else (value,)) if isinstance(part, Tensor))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
