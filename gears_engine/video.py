@@ -38,8 +38,8 @@ def write_mp4(frames: Frames, path: Path, fps: float) -> None:
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp4", container_options={"moov_size": str(2048 + 48 * count)}) as container:
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=dict(_X264))
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = ColorRange.MPEG
         for index, pixels in enumerate(frames):

@@ -67,7 +67,7 @@ def test_mp4_is_what_browsers_play(tmp_path):
     assert data[data.index(b"avcC") + 5] in (66, 77, 100)  # Baseline, Main, High
     assert struct.unpack_from(">3HB", data, data.index(b"colrnclx") + 8) == (1, 1, 1, 0)  # BT.709, limited range
     with av.open(io.BytesIO(data)) as container:
-        assert container.streams.video[0].pix_fmt == "yuv420p"
+        assert container.streams.video[0].codec_context.pix_fmt == "yuv420p"
 
 
 def test_size_count_and_rate_are_exact(tmp_path):
