@@ -24,6 +24,7 @@ WRAPPINGS = [
     "```text\n{}\n```\nThis adds movement.",
     "<answer>{}</answer>",
     "**New prompt:** {}",
+    " The new prompt is: {}",
     'Sure! Here is the revised prompt:\n\n"{}"\n\nLet me know if you need more.',
     "The paws never move.\n\nPrompt: {}",
 ]
@@ -64,7 +65,8 @@ def test_a_long_reply_is_not_cut():
         ("I don't see any frames. Please attach them.", "refusal"),
         ("This request goes against the guidelines.", "refusal"),
         ("很抱歉。这个内容无法处理。", "refusal"),
-        ("Original prompt: a koala playing piano", "instruction"),
+        ("Original prompt: a koala playing piano", "comment"),
+        ("A koala plays. Repair it by saying who moves, how, in which direction.", "instruction"),
         ('{"prompt": "A koala', "JSON"),
         ('{"prompt": null}', "JSON"),
         ('{"error": "overloaded"}', "JSON"),

@@ -1,5 +1,7 @@
 """What the MLLM is asked, at each of the two stages."""
 
+import re
+
 from gears_engine.types import Case, Focus
 
 _STAGES: dict[Focus, str] = {
@@ -17,25 +19,38 @@ _STAGES: dict[Focus, str] = {
     ),
 }
 
+# The case and the question come last: with the rules there, small models carry on reciting them.
 _TEMPLATE = """\
 The {count} images are evenly spaced frames, first to last, of a clip made by a text-to-video model. \
 The clip will be partly regenerated from a prompt that you write.
 
-Original prompt: {case.original_prompt}
-Current prompt: {case.prompt}
-Scores (0 is typical, higher is better): visual quality {case.scores.vq:.2f}, motion quality {case.scores.mq:.2f}, \
-text alignment {case.scores.ta:.2f}
-
 {stage}
 
-The new prompt replaces the current one, so it must stand alone. Keep every subject, count, attribute, action, setting \
-and style of the original prompt, and its language, and add no new subjects. Keep what already works in the current \
-prompt. Describe only what should be seen: do not mention faults, frames or scores. \
-Reply with the new prompt alone, as one paragraph of at most 100 words."""
+The new prompt replaces the current one, so it must stand alone, in at most 100 words or the original's length. \
+Keep every subject, count, attribute, action, setting and style of the original prompt, and its language, and add \
+no new subjects. Keep what already works in the current prompt. Describe only what should be seen: do not mention \
+faults, frames or scores.
 
-ECHOES = ("Original prompt:", "Current prompt:", "Focus: motion", "Focus: visual", "Reply with the new prompt")
-"""A reply that holds one of these is reciting the instruction."""
+Scores (0 is typical, higher is better): visual quality {case.scores.vq:.2f}, motion quality {case.scores.mq:.2f}, \
+text alignment {case.scores.ta:.2f}
+Original prompt: {case.original_prompt}
+Current prompt: {case.prompt}
+
+What is the new prompt? Answer with it alone, in one to four sentences."""
 
 
 def instruction(case: Case) -> str:
     return _TEMPLATE.format(count=len(case.keyframes), case=case, stage=_STAGES[case.focus])
+
+
+def recites(text: str) -> bool:
+    """Whether `text` repeats eight words in a row of an instruction's fixed wording."""
+    return not _WORDING.isdisjoint(_runs(text))
+
+
+def _runs(text: str, length: int = 8) -> set[tuple[str, ...]]:
+    words = re.findall(r"\w+", text.lower())
+    return {tuple(words[start : start + length]) for start in range(len(words) - length + 1)}
+
+
+_WORDING = _runs(" ".join([_TEMPLATE, *_STAGES.values()]))

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from gears_engine.diagnosis.instructions import ECHOES
+from gears_engine.diagnosis.instructions import recites
 from gears_engine.types import Case
 
 _THOUGHT = r"(?:think|thinking|thought|reasoning)"
@@ -13,7 +13,7 @@ _THOUGHT_START = re.compile(rf"<{_THOUGHT}>|\[think\]|◁think▷", re.I)
 _THOUGHT_END = re.compile(rf"</{_THOUGHT}>|\[/think\]|◁/think▷", re.I)
 _BLOCK = re.compile(r"```(?:\w*\n)?(.*?)```|<(?:answer|prompt)>(.*?)</(?:answer|prompt)>", re.S)
 _LABEL = re.compile(
-    r"^[#* ]*(?:(?:(?:new|final|revised|rewritten|enhanced|improved|updated) )?prompt"
+    r"^[#* ]*(?:(?:(?:the )?(?:new|final|revised|rewritten|enhanced|improved|updated) )?prompt(?: is)?"
     r"|(?:(?:sure|certainly|okay|of course)\W+)?here(?:'s| is) [^:\n]*prompt[^:\n]*)[* ]*:\**",
     re.I | re.M,
 )
@@ -34,7 +34,7 @@ _SIGNS = {
         r"|用户(?:想|要求|希望)",
         re.I,
     ),
-    "a copy of the instruction": re.compile("|".join(map(re.escape, ECHOES)), re.I),
+    "a comment on the prompt": re.compile(r"\b(?:original|current|new) prompt\b"),
 }
 
 
@@ -62,6 +62,8 @@ def read_prompt(reply: Reply, case: Case) -> str:
     text = " ".join(_unwrap(text).split())
     if not any(map(str.isalpha, text)):
         raise Unusable("the reply was empty")
+    if recites(text):
+        raise Unusable("the reply was a copy of the instruction")
     # Words on a sign or in a speech bubble, and the user's own wording, are part of the scene.
     own, unquoted = _plain(f"{case.original_prompt}\n{case.prompt}"), _plain(_QUOTED.sub("", text))
     for kind, sign in _SIGNS.items():
