@@ -1,0 +1,45 @@
+"""GEARS: text-to-video search with diagnosis and latent repair."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gears_engine.errors import CheckpointError, DeviceError, EndpointError, GearsError, InputError, SearchError
+from gears_engine.result import Item, Result
+from gears_engine.settings import Settings, Tuning
+from gears_engine.types import Candidate, Case, Diagnoser, Diagnosis, Fallback, Reward, Scores
+
+if TYPE_CHECKING:
+    from gears_engine.diagnosis import ChatDiagnoser, LocalDiagnoser
+    from gears_engine.engine import Engine
+
+__all__ = [
+    "Candidate",
+    "Case",
+    "ChatDiagnoser",
+    "CheckpointError",
+    "DeviceError",
+    "Diagnoser",
+    "Diagnosis",
+    "EndpointError",
+    "Engine",
+    "Fallback",
+    "GearsError",
+    "InputError",
+    "Item",
+    "LocalDiagnoser",
+    "Result",
+    "Reward",
+    "Scores",
+    "SearchError",
+    "Settings",
+    "Tuning",
+]
+
+# Imported on first use, because torch takes seconds and `gears --help` does not need it.
+_LAZY = {"Engine": "engine", "ChatDiagnoser": "diagnosis", "LocalDiagnoser": "diagnosis"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

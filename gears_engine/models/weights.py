@@ -1,24 +1,16 @@
 """Strict weight loading: every tensor of a checkpoint is used, and every tensor of the model is filled."""
 
-import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from gears_engine.errors import CheckpointError
+from gears_engine.files import read_json
 
 _NAMES_SHOWN = 6
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from error
 
 
 def read_tensors(folder: Path, stem: str) -> dict[str, torch.Tensor]:

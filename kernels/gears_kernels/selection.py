@@ -42,7 +42,7 @@ def relative_error(found: Tensor, wanted: Tensor) -> float:
 
 
 def verify(kernel: Kernel, probe: Probe) -> None:
-    """Compare `kernel` with its fp32 reference: called directly and, on CUDA, replayed on inputs it was not captured on."""
+    """Compare `kernel` with its fp32 reference: called directly and, on CUDA, replayed on new inputs."""
     arguments = kernel.example(replace(probe))
 
     def compare(call: Callable[[], Any], how: str) -> None:

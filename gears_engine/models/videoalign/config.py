@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gears_engine.errors import CheckpointError
-from gears_engine.models.weights import read_json
+from gears_engine.files import read_json
 
 DIMENSIONS = ("VQ", "MQ", "TA")
 

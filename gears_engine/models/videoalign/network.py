@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gears_engine.errors import CheckpointError
+from gears_engine.files import read_json
+from gears_engine.models.transfer import upload
 from gears_engine.models.videoalign.config import RewardConfig
 from gears_engine.models.videoalign.frames import MERGE, PATCH
-from gears_engine.models.weights import read_json
 
 if TYPE_CHECKING:
     from transformers import Qwen2VLConfig
@@ -78,7 +79,7 @@ class Network(nn.Module):
 
     def forward(self, video: torch.Tensor, ids: Sequence[int], video_start: int, slots: Sequence[int]) -> torch.Tensor:
         """Score `video`, the output of `see`, which replaces the `ids` from `video_start` on."""
-        embeddings = self.language_model.embed_tokens(_upload(torch.tensor(ids), video.device))
+        embeddings = self.language_model.embed_tokens(upload(ids, torch.long, video.device))
         embeddings[video_start : video_start + len(video)] = video
         # VideoAlign was trained on plain positions, not on Qwen2-VL's three-axis ones.
         positions = torch.arange(len(ids), device=video.device).expand(3, 1, -1)
@@ -99,11 +100,7 @@ class Network(nn.Module):
         patches = blocks.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).flatten(5).flatten(0, 4)
         # Every attention layer reads the grid's sizes on the host, so the grid stays there.
         grid = torch.tensor([[count // 2, height // PATCH, width // PATCH]])
-        positions = _upload(get_vision_position_ids(grid, MERGE), frames.device)
+        positions = upload(get_vision_position_ids(grid, MERGE), torch.long, frames.device)
         with sdpa_kernel(_ATTENTION):
             # `last_hidden_state` comes before the merger.
             return self.visual(patches, grid, position_ids=positions).pooler_output
-
-
-def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

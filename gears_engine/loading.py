@@ -1,0 +1,139 @@
+"""From the user's choices to loaded models, with every cheap check before the first weight."""
+
+import importlib.metadata
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gears_engine.diagnosis import ChatDiagnoser, LocalDiagnoser
+from gears_engine.errors import InputError
+from gears_engine.mini import MiniDiagnoser, MiniReward
+from gears_engine.models import videoalign
+from gears_engine.models.backbone import Backbone
+from gears_engine.models.catalog import ModelSpec
+from gears_engine.models.hub import fetch
+from gears_engine.models.wan import checkpoint
+from gears_engine.models.wan.backbone import WanBackbone
+from gears_engine.settings import Settings, Tuning
+from gears_engine.types import Diagnoser, Reward
+from gears_kernels import attention
+from gears_kernels.kernel import Probe
+from gears_kernels.selection import KernelError, Ops, select
+
+log = logging.getLogger(__name__)
+
+_CPU_PASS_FLOPS = 1e12
+"""Above this a search takes hours on a CPU, so one is used only on request."""
+_OTHER_MODELS_AND_WORK_BYTES = 28e9
+"""Wan's text encoder, VideoAlign, and the activations of a pass and a decode."""
+
+
+@dataclass(frozen=True)
+class Models:
+    backbone: Backbone
+    reward: Reward
+    tuning: Tuning
+    """The switches in force, which may be fewer than were asked for."""
+    revisions: dict[str, str | None]
+
+
+def choose_device(name: str | torch.device | None, spec: ModelSpec, settings: Settings) -> torch.device:
+    if name is None and not torch.cuda.is_available() and spec.pass_flops(settings.geometry) > _CPU_PASS_FLOPS:
+        raise InputError(
+            f"no CUDA GPU was found, and {spec.name} would take many hours on a CPU. "
+            "Try --model mini, or insist with --device cpu"
+        )
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"device must be cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device {name} was asked for, but torch sees {torch.cuda.device_count()} CUDA GPUs")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where it is native. Elsewhere fp32, because Wan overflows fp16."""
+    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if native else torch.float32
+
+
+def default_diagnoser(spec: ModelSpec, device: torch.device, url: str | None, model: str | None) -> Diagnoser:
+    if url:
+        return ChatDiagnoser(url, model)
+    if spec.name == "mini" and not model:
+        return MiniDiagnoser()
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+    transformer_bytes = 2 * spec.layers * spec.width * (8 * spec.width + 2 * spec.ffn_width)
+    return LocalDiagnoser(model, str(device), spare_bytes=free - transformer_bytes - _OTHER_MODELS_AND_WORK_BYTES)
+
+
+def choose_kernels(spec: ModelSpec, device: torch.device, tuning: Tuning) -> tuple[Ops, Tuning]:
+    """Kernels that pass their self-test at the model's shapes, and the switches that can be honoured."""
+    if tuning.attention not in ("auto", *attention.BACKENDS):
+        raise InputError(f"attention must be auto or one of {', '.join(attention.BACKENDS)}, not {tuning.attention!r}")
+    probe = Probe(device, default_dtype(device), spec.heads, spec.head_dim)
+    try:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            ops = select(probe, tuning.attention, tuning.fused_kernels)
+    except KernelError as error:
+        raise InputError(str(error)) from error
+    if ops.rejected:
+        log.warning("Running without %s: %s", ", ".join(ops.rejected), "; ".join(dict.fromkeys(ops.rejected.values())))
+    # torch.compile needs Triton and a C compiler, which the failure of the simplest kernel puts in doubt.
+    on_gpu = device.type == "cuda"
+    compiles = tuning.compile and on_gpu and "residual_norm" not in ops.rejected
+    return ops, replace(tuning, compile=compiles, graphs=tuning.graphs and on_gpu)
+
+
+def locate_models(
+    spec: ModelSpec,
+    device: torch.device,
+    tuning: Tuning,
+    reward: Reward | str | os.PathLike[str] | None,
+    reward_template: str | os.PathLike[str] | None,
+) -> Callable[[], Models]:
+    """Choose the kernels and find or download every file. Returns the function that loads the weights."""
+    ops, tuning = choose_kernels(spec, device, tuning)
+    if reward is None:
+        reward = "mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE
+    scorer: Reward | videoalign.VideoAlignFiles
+    if reward == "mini":
+        scorer = MiniReward()
+    elif isinstance(reward, str | os.PathLike):
+        scorer = videoalign.locate_videoalign(os.fspath(reward), Path(reward_template) if reward_template else None)
+    elif callable(getattr(reward, "score", None)):
+        scorer = reward
+    else:
+        raise InputError(f"a reward must be a folder, a hub id or an object with a score method, not {reward!r}")
+    snapshot = fetch(spec.source, checkpoint.FILES, spec.revision)
+
+    def load() -> Models:
+        dtype = default_dtype(device)
+        backbone = WanBackbone(spec, checkpoint.load_modules(snapshot.folder, device, dtype), ops, tuning)
+        revisions = {"model": snapshot.revision}
+        if not isinstance(scorer, videoalign.VideoAlignFiles):
+            return Models(backbone, scorer, tuning, revisions)
+        loaded = videoalign.VideoAlign.from_files(scorer, device, dtype)
+        return Models(backbone, loaded, tuning, {**revisions, "reward": scorer.revision})
+
+    return load
+
+
+def library_versions() -> dict[str, Any]:
+    versions = {}
+    for name in ("gears-engine", "torch", "triton", "diffusers", "transformers"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            versions[name] = "not installed"
+    return versions

@@ -1,0 +1,46 @@
+"""What the runtime needs from a video model."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gears_engine.types import Geometry
+from gears_kernels.selection import Ops
+
+
+class Denoiser(Protocol):
+    """The transformer at one geometry, with a fixed number of slots that each hold one candidate's prompts."""
+
+    variants: Sequence[Hashable]
+    """The forms that a pass can take. Candidates can share a pass if their variant is the same."""
+
+    def assign(self, slot: int, texts: Sequence[Any]) -> Hashable:
+        """Give `slot` one encoded prompt per guidance branch, and return its variant."""
+
+    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable) -> Tensor:
+        """Predict [branches, rows, size] from fp32 [rows, size], without waiting for the GPU."""
+
+
+class Backbone(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    ops: Ops
+    fps: float
+    token_limit: int
+    slot_bytes: int
+    """Memory that a denoiser's slot takes per guidance branch."""
+
+    def tokenize(self, prompt: str) -> tuple[int, ...]:
+        """All of the prompt's tokens, also past the limit."""
+
+    def encode(self, tokens: Sequence[int]) -> Any: ...
+
+    def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
+        """Tokens, and values per token. Latents stay in this order, flattened, until they are decoded."""
+
+    def denoiser(self, geometry: Geometry, slots: int, branches: int) -> Denoiser: ...
+
+    def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
+        """Frames as [frames, height, width, 3], nominally in -1 .. 1."""

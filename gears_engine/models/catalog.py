@@ -1,0 +1,131 @@
+"""What is known of a model before its weights load: defaults, valid sizes and cost. Imports no torch."""
+
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gears_engine.errors import CheckpointError, InputError
+from gears_engine.files import read_json
+from gears_engine.models.hub import fetch
+from gears_engine.settings import Settings
+from gears_engine.types import Geometry
+
+TEXT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    source: str
+    heads: int
+    head_dim: int
+    ffn_width: int
+    layers: int
+    revision: str | None = None
+    fps: float = 16
+    defaults: Settings = field(default_factory=Settings)
+    pixel_stride: int = 16
+    frame_stride: int = 4
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def is_named(self) -> bool:
+        return NAMED.get(self.name) is self
+
+    def settings(self, start: Settings | None = None, /, **changes: Any) -> Settings:
+        """The model's defaults, or `start`, with `changes`. A size that the model cannot make is refused."""
+        settings = (start or self.defaults).changed(**changes)
+        for name, value, stride, offset in (
+            ("width", settings.size[0], self.pixel_stride, 0),
+            ("height", settings.size[1], self.pixel_stride, 0),
+            ("frames", settings.frames, self.frame_stride, 1),
+        ):
+            if below := (value - offset) % stride:
+                nearest = " or ".join(str(n) for n in (value - below, value - below + stride) if n > 0)
+                rule = f"a multiple of {stride}" + " plus 1" * offset
+                raise InputError(f"{name} must be {rule} for {self.name}, not {value}; use {nearest}")
+        return settings
+
+    def grid(self, geometry: Geometry) -> tuple[int, int, int]:
+        """Video tokens along time, height and width."""
+        frames = (geometry.frames - 1) // self.frame_stride + 1
+        return frames, geometry.height // self.pixel_stride, geometry.width // self.pixel_stride
+
+    def pass_flops(self, geometry: Geometry) -> int:
+        """One transformer pass as the paper counts it: the blocks' matrix products, over all padded text tokens."""
+        tokens, width = math.prod(self.grid(geometry)), self.width
+        linears = 2 * tokens * width * (6 * width + 2 * self.ffn_width) + 4 * TEXT_TOKENS * width**2
+        return self.layers * (linears + 4 * tokens * (tokens + TEXT_TOKENS) * width)
+
+
+NAMED = {
+    spec.name: spec
+    for spec in (
+        ModelSpec(
+            "wan-1.3b",
+            "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+            12,
+            128,
+            8960,
+            30,
+            "0fad780a534b6463e45facd96134c9f345acfa5b",
+        ),
+        ModelSpec(
+            "mini",
+            str(Path(__file__).parents[1] / "mini" / "weights"),
+            2,
+            128,
+            512,
+            4,
+            fps=8,
+            defaults=Settings(size=(64, 64), frames=17, guidance=3.0, negative_prompt=""),
+        ),
+        ModelSpec("wan-14b", "Wan-AI/Wan2.1-T2V-14B-Diffusers", 40, 128, 13824, 40),
+    )
+}
+
+
+def describe(model: str) -> ModelSpec:
+    """The spec of a named model, a diffusers folder or a hub id. Only the last needs the network."""
+    for spec in NAMED.values():
+        if model in (spec.name, spec.source):
+            return spec
+    snapshot = fetch(model, ["model_index.json", "*/config.json"])
+    spec = _from_folder(snapshot.folder)
+    source = model if snapshot.revision else str(snapshot.folder.resolve())
+    return replace(spec, name=model, source=source, revision=snapshot.revision)
+
+
+def _from_folder(folder: Path) -> ModelSpec:
+    if not (folder / "model_index.json").exists():
+        raise CheckpointError(f"{folder} has no model_index.json, so it is not a model in the diffusers layout")
+    index, config, vae = (
+        read_json(folder / name) for name in ("model_index.json", "transformer/config.json", "vae/config.json")
+    )
+    unsupported = {
+        f"a {index.get('_class_name')}": index.get("_class_name") != "WanPipeline",
+        "a model with two transformers": index.get("boundary_ratio") is not None,
+        "a model with Wan2.2's VAE": vae.get("is_residual") or vae.get("patch_size"),
+        "a model that takes an image": config.get("image_dim") or config.get("added_kv_proj_dim"),
+        f"a model with patches of {config.get('patch_size')}": config.get("patch_size", [1, 2, 2]) != [1, 2, 2],
+    }
+    for what, found in unsupported.items():
+        if found:
+            raise CheckpointError(f"{folder} is {what}; only Wan2.1 text-to-video models are supported")
+    try:
+        return ModelSpec(
+            folder.name,
+            str(folder),
+            config["num_attention_heads"],
+            config["attention_head_dim"],
+            config["ffn_dim"],
+            config["num_layers"],
+            pixel_stride=2 ** len(vae["dim_mult"]),
+            frame_stride=2 ** sum(vae["temperal_downsample"]),
+        )
+    except KeyError as error:
+        raise CheckpointError(f"the configs in {folder} lack {error}") from None

@@ -1,0 +1,54 @@
+"""Wan2.1 as the runtime sees it."""
+
+import html
+import math
+from collections.abc import Sequence
+
+import ftfy
+import torch
+from torch import Tensor
+
+from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec
+from gears_engine.models.transfer import upload
+from gears_engine.models.wan.checkpoint import WanModules
+from gears_engine.models.wan.denoiser import WanDenoiser
+from gears_engine.models.wan.transformer import Text, Transformer
+from gears_engine.models.wan.vae import Decoder
+from gears_engine.settings import Tuning
+from gears_engine.types import Geometry
+from gears_kernels.selection import Ops
+
+
+class WanBackbone:
+    token_limit = TEXT_TOKENS
+
+    def __init__(self, spec: ModelSpec, modules: WanModules, ops: Ops, tuning: Tuning) -> None:
+        weight = modules.transformer.proj_out.weight
+        self.device, self.dtype, self.ops = weight.device, weight.dtype, ops
+        self._spec, self._tuning, self.fps = spec, tuning, spec.fps
+        self._tokenizer, self._text_encoder = modules.tokenizer, modules.text_encoder
+        self._transformer = Transformer(modules.transformer, tuning)
+        self._decoder = Decoder(modules.vae, self.dtype, self.ops)
+        self.slot_bytes = len(self._transformer.blocks) * TEXT_TOKENS * 2 * spec.width * self.dtype.itemsize
+
+    def tokenize(self, prompt: str) -> tuple[int, ...]:
+        cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+        return tuple(self._tokenizer(cleaned, verbose=False).input_ids)
+
+    def encode(self, tokens: Sequence[int]) -> Text:
+        """One prompt at a time and unpadded, so that no prompt can affect another."""
+        if len(tokens) > TEXT_TOKENS:
+            tokens = [*tokens[: TEXT_TOKENS - 1], tokens[-1]]
+        hidden = self._text_encoder(upload([tokens], torch.long, self.device)).last_hidden_state
+        return self._transformer.project_text(hidden[0])
+
+    def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
+        return math.prod(self._spec.grid(geometry)), self._transformer.patch_values
+
+    def denoiser(self, geometry: Geometry, slots: int, branches: int) -> WanDenoiser:
+        return WanDenoiser(self._transformer, self.ops, self._tuning, self._spec.grid(geometry), slots, branches)
+
+    def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
+        frames, rows, columns = self._spec.grid(geometry)
+        patches = latent.view(frames, rows, columns, 2, 2, -1)
+        return self._decoder(patches.transpose(2, 3).reshape(frames, 2 * rows, 2 * columns, -1))

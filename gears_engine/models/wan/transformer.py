@@ -1,0 +1,141 @@
+"""The Wan transformer's weights, arranged for inference, and all that can be computed before a rollout."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gears_engine.models.catalog import TEXT_TOKENS
+from gears_engine.settings import Tuning
+from gears_kernels.text_attention import FOLDED_KEYS
+
+
+class Affine(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+class Block(NamedTuple):
+    modulation: Tensor
+    """Shift, scale and gate of the self-attention, then of the feed-forward. The scales include their 1."""
+    qkv: Affine
+    qk_norm: Tensor
+    attention_out: Affine
+    text_norm: Affine
+    text_query: Affine
+    text_key_value: Affine
+    text_key_gain: Tensor
+    """The weights of both norms and the softmax scale, which can all move onto the keys."""
+    text_out: Affine
+    up: Affine
+    down: Affine
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    """A prompt as every block's cross-attention reads it."""
+
+    keys_values: Tensor
+    """[layers, keys, 2, heads, head_dim]"""
+    logit_bias: Tensor
+    folded_values: Tensor | None
+    """[layers, heads * FOLDED_KEYS, width]: the values after the output projection, if there are few enough."""
+
+
+def _affine(*layers: Any) -> Affine:
+    parts = [[getattr(layer, name).data for layer in layers] for name in Affine._fields]
+    return Affine(*(torch.cat(part) if len(part) > 1 else part[0] for part in parts))
+
+
+def _plus_one(table: Tensor, *rows: int) -> Tensor:
+    table = table.data[0].to(torch.float32, copy=True)
+    table[list(rows)] += 1
+    return table
+
+
+class Transformer:
+    def __init__(self, module: Any, tuning: Tuning) -> None:
+        config, embedder = module.config, module.condition_embedder
+        self.heads, self.head_dim, self.eps = config.num_attention_heads, config.attention_head_dim, config.eps
+        self._tuning = tuning
+        self.blocks = [self._block(block) for block in module.blocks]
+
+        # Latents are kept in the order that the output layer writes: position in the patch, then channel.
+        patch = module.patch_embedding
+        self.patch_in = Affine(patch.weight.data.movedim(1, -1).flatten(1).contiguous(), patch.bias.data)
+        self.patch_out = _affine(module.proj_out)
+        self.patch_values = len(self.patch_out.weight)
+        self._text_in, self._text_mid = (
+            _affine(embedder.text_embedder.linear_1),
+            _affine(embedder.text_embedder.linear_2),
+        )
+
+        # Timesteps are whole numbers, so a table replaces the time embedding and keeps it independent of the batch.
+        time = embedder.timesteps_proj(torch.arange(1001, device=patch.weight.device))
+        time = embedder.time_embedder(time).detach()
+        projection = (tensor.float() for tensor in _affine(embedder.time_proj))
+        self.block_time = F.linear(F.silu(time), *projection).unflatten(1, (6, -1))
+        self.output_time = _plus_one(module.scale_shift_table, 1) + time[:, None]
+
+    def _block(self, block: Any) -> Block:
+        video, text = block.attn1, block.attn2
+        qk_norm = torch.stack([video.norm_q.weight.data, video.norm_k.weight.data]).float()
+        return Block(
+            _plus_one(block.scale_shift_table, 1, 4),
+            _affine(video.to_q, video.to_k, video.to_v),
+            qk_norm.view(2, self.heads, self.head_dim),
+            _affine(video.to_out[0]),
+            _affine(block.norm2),
+            _affine(text.to_q),
+            _affine(text.to_k, text.to_v),
+            text.norm_q.weight.data.float() * text.norm_k.weight.data.float() * self.head_dim**-0.5,
+            _affine(text.to_out[0]),
+            _affine(block.ffn.net[0].proj),
+            _affine(block.ffn.net[2]),
+        )
+
+    def rope(self, grid: tuple[int, int, int]) -> Tensor:
+        """[tokens, head_dim]: cosine and sine of each channel pair's angle. Time, height and width each get a third."""
+        spatial = self.head_dim // 6
+        angles = []
+        positions = torch.cartesian_prod(*(torch.arange(length, dtype=torch.float64) for length in grid))
+        for position, pairs in zip(positions.T, (self.head_dim // 2 - 2 * spatial, spatial, spatial), strict=True):
+            angles.append(position[:, None] * 10000.0 ** (-torch.arange(pairs, dtype=torch.float64) / pairs))
+        angle = torch.cat(angles, 1)
+        return torch.stack((angle.cos(), angle.sin()), -1).flatten(1).to(self.block_time)
+
+    def project_text(self, hidden: Tensor) -> Text:
+        """Keys and values of the encoder's rows, padded with zeros to `TEXT_TOKENS` as Wan was trained.
+
+        The padding rows all give one and the same key, so one of them with ln(count) on its logit stands for all.
+        """
+        padding = TEXT_TOKENS - len(hidden)
+        stored_padding = min(padding, 1) if self._tuning.fold_padding else padding
+        hidden = F.pad(hidden, (0, 0, 0, stored_padding))
+        count = len(hidden)
+        logit_bias = hidden.new_zeros(TEXT_TOKENS, dtype=torch.float32)
+        logit_bias[count:].fill_(-math.inf)
+        if padding:
+            logit_bias[count - stored_padding : count].fill_(math.log(padding / stored_padding))
+
+        hidden = F.linear(F.gelu(F.linear(hidden, *self._text_in), approximate="tanh"), *self._text_mid)
+        stacked = torch.stack([F.linear(hidden, *block.text_key_value) for block in self.blocks]).unflatten(-1, (2, -1))
+        gains = torch.stack([block.text_key_gain for block in self.blocks])[:, None]
+        stacked[:, :, 0] = F.rms_norm(stacked[:, :, 0].float(), gains.shape[-1:], eps=self.eps) * gains
+        keys_values = stacked.unflatten(-1, (self.heads, self.head_dim))
+        short = self._tuning.fold_values and count <= FOLDED_KEYS
+        return Text(keys_values, logit_bias, self._fold(keys_values[:, :, 1]) if short else None)
+
+    def _fold(self, values: Tensor) -> Tensor:
+        values = F.pad(values.transpose(1, 2), (0, 0, 0, FOLDED_KEYS - values.shape[1]))
+        folded = []
+        for block, layer_values in zip(self.blocks, values, strict=True):
+            weight, bias = block.text_out
+            # Each head's shares sum to 1, so each head can carry its part of the bias.
+            folded.append(
+                torch.baddbmm(bias, layer_values, weight.T.unflatten(0, (self.heads, -1)), beta=1 / self.heads)
+            )
+        return torch.stack(folded).flatten(1, 2)

@@ -1,0 +1,1 @@
+"""Runs the work that searches ask for, on one device."""

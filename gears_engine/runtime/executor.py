@@ -1,0 +1,176 @@
+"""Serves the requests of all searches: batches their rollouts, and decodes and scores between steps."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gears_engine.errors import InputError
+from gears_engine.models.backbone import Backbone
+from gears_engine.models.transfer import download
+from gears_engine.runtime.batcher import Batcher, Row
+from gears_engine.runtime.runner import Runner
+from gears_engine.runtime.worker import Worker, resolve
+from gears_engine.settings import Settings, Tuning
+from gears_engine.types import Case, Diagnoser, Diagnosis, Reward
+from gears_engine.work import Evaluation, Rollout
+
+_BATCH_TOKENS = 32_768
+"""Rows times tokens that fill an H100. Beyond it a pass gets no faster, and candidates only finish later."""
+_MAX_SLOTS = 64
+_MAX_SLOT_BYTES = 2 * 2**30
+
+
+@dataclass(eq=False)
+class _Lane:
+    """The rollouts that can share a pass: those of one geometry and number of guidance branches."""
+
+    runner: Runner
+    batcher: Batcher
+    scheduled: bool = False
+
+
+class DeviceExecutor:
+    """Its coroutines run on the engine's event loop; its private methods run on the worker."""
+
+    def __init__(self, backbone: Backbone, reward: Reward, diagnoser: Diagnoser | None, tuning: Tuning) -> None:
+        self.backbone, self.token_limit = backbone, backbone.token_limit
+        self.worker = Worker(backbone.device)
+        self.on_passes: Callable[[int], object] = lambda passes: None
+        """Called on the worker with the number of transformer passes that just finished."""
+        self._reward, self._diagnoser, self._tuning = reward, diagnoser, tuning
+        self.can_diagnose = diagnoser is not None
+        self._on_gpu = backbone.device.type == "cuda"
+        self._lanes: dict[tuple[Any, ...], _Lane] = {}
+        self._tokenize = functools.lru_cache(1024)(backbone.tokenize)
+        self._texts: dict[tuple[int, ...], Any] = {}
+
+    def slots(self, settings: Settings) -> int:
+        """Candidates per step."""
+        if self._tuning.max_batch or not self._on_gpu:
+            return self._tuning.max_batch or 1
+        tokens, _ = self.backbone.latent_shape(settings.geometry)
+        rows = min(_BATCH_TOKENS // tokens, _MAX_SLOT_BYTES // self.backbone.slot_bytes)
+        return max(1, min(_MAX_SLOTS, rows // settings.branches))
+
+    def warm_up(self, settings: Settings) -> bool:
+        """Compile and capture all that searches with `settings` need. Returns whether steps run as CUDA graphs."""
+        return self.worker.call(lambda: self._lane(settings).runner.graphs.enabled).result()
+
+    def stage_seconds(self) -> dict[str, float]:
+        """Device time so far by stage, once all that was launched has finished."""
+
+        def read() -> dict[str, float]:
+            self.worker.timeline.retire(leave=0)
+            return dict(self.worker.timeline.seconds)
+
+        return self.worker.call(read).result()
+
+    def close(self) -> None:
+        if self.worker.close():
+            self._lanes.clear()
+            self._texts.clear()
+            del self.backbone, self._reward, self._tokenize
+
+    def count_tokens(self, prompt: str) -> int:
+        return len(self._tokenize(prompt))
+
+    async def rollout(self, rollout: Rollout) -> Tensor:
+        prompts = (rollout.prompt, rollout.settings.negative_prompt or "")[: rollout.settings.branches]
+        row = Row(rollout, [self._tokenize(prompt) for prompt in prompts], self.worker.promise())
+        self.worker.post(lambda: self._enqueue(row), row.future)
+        return await asyncio.wrap_future(row.future)
+
+    async def evaluate(self, state: Tensor, settings: Settings, prompt: str) -> Evaluation:
+        future = self.worker.promise()
+        self.worker.post(lambda: self._evaluate(state, settings, prompt, future), future)
+        return await asyncio.wrap_future(future)
+
+    async def diagnose(self, case: Case) -> Diagnosis:
+        assert self._diagnoser
+        # A start and end range, because pushed ranges cannot span an await.
+        nvtx_range = torch.cuda.nvtx.range_start("diagnose") if self._on_gpu else None
+        try:
+            return await self._diagnoser.diagnose(case)
+        finally:
+            if nvtx_range is not None:
+                torch.cuda.nvtx.range_end(nvtx_range)
+
+    def _lane(self, settings: Settings) -> _Lane:
+        key = settings.geometry, settings.branches
+        if key not in self._lanes:
+            # Graphs hold memory, so of the idle lanes only the newest stays.
+            for stale in [old for old, lane in self._lanes.items() if not lane.scheduled][:-1]:
+                del self._lanes[stale]
+            slots, graphed = self.slots(settings), self._tuning.graphs
+            with self.worker.timeline.stage("warm-up"):
+                runner = Runner(self.backbone, settings.geometry, slots, settings.branches, graphed)
+            self._lanes[key] = _Lane(runner, Batcher(slots))
+        return self._lanes[key]
+
+    def _enqueue(self, row: Row) -> None:
+        lane = self._lane(row.rollout.settings)
+        lane.batcher.add(row)
+        if not lane.scheduled:
+            self._schedule(lane)
+
+    def _schedule(self, lane: _Lane) -> None:
+        """One step at a time joins the worker's queue, so that decodes and new rollouts get in between."""
+        lane.scheduled = bool(lane.batcher)
+        if lane.scheduled:
+            self.worker.post(lambda: self._advance(lane))
+
+    def _advance(self, lane: _Lane) -> None:
+        timeline = self.worker.timeline
+        for row in lane.batcher.admit():
+            try:
+                texts = [self._text(tokens, row.rollout.settings) for tokens in row.tokens]
+                with timeline.stage("noise"):
+                    lane.runner.admit(row, texts)
+            except Exception as error:
+                self.worker.fail(error, row.future)
+        if batch := lane.batcher.next_batch():
+            passes = sum(len(row.tokens) for row in batch)
+            try:
+                with timeline.stage("denoise", lambda: self.on_passes(passes)):
+                    lane.runner.step(batch)
+                    for row in batch:
+                        row.done += 1
+                        # Whatever uses the state is queued behind this step, so there is no need to wait for it.
+                        if row.done == len(row.rollout.steps):
+                            resolve(row.future, lane.runner.state_of(row))
+            except Exception as error:
+                self.worker.fail(error, *(row.future for row in batch))
+        self._schedule(lane)
+
+    def _text(self, tokens: tuple[int, ...], settings: Settings) -> Any:
+        """The encoded prompt, from a cache of the most recently used."""
+        text = self._texts.pop(tokens, None)
+        if text is None:
+            with self.worker.timeline.stage("text"):
+                text = self.backbone.encode(tokens)
+        self._texts[tokens] = text
+        if len(self._texts) > 8 + self.slots(settings):
+            del self._texts[next(iter(self._texts))]
+        return text
+
+    def _evaluate(self, state: Tensor, settings: Settings, prompt: str, future: Future[Evaluation]) -> None:
+        def deliver() -> None:
+            stages = [stage for stage, ok in zip(("denoising", "decoding"), finite.tolist(), strict=True) if not ok]
+            fault = f"{stages[0]} in {self.backbone.dtype} gave values that are not finite" if stages else None
+            resolve(future, Evaluation(frames.numpy(), scores.tolist(), fault))
+
+        runner, timeline = self._lane(settings).runner, self.worker.timeline
+        with timeline.stage("decode"):
+            video, finite = runner.decode(state)
+            frames, finite = download(video), download(finite)
+        with timeline.stage("score", deliver):
+            scores = torch.as_tensor(self._reward.score(video, prompt, self.backbone.fps), dtype=torch.float64)
+            if scores.shape != (3,):
+                raise InputError(f"a reward must return VQ, MQ and TA, not values of shape {list(scores.shape)}")
+            scores = download(scores)

@@ -1,0 +1,30 @@
+"""CUDA graphs where they can be had, and plain calls where they cannot."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from gears_kernels.recorder import Recorder
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class Graphs:
+    def __init__(self, enabled: bool) -> None:
+        self._recorder = Recorder() if enabled else None
+
+    @property
+    def enabled(self) -> bool:
+        return self._recorder is not None
+
+    def prepare(self, function: Callable[[], T]) -> Callable[[], T]:
+        """A fast way to call `function`, which has run once. What it returns is overwritten by any later call."""
+        if self._recorder:
+            try:
+                return self._recorder.capture(function)
+            except RuntimeError as error:
+                log.warning("CUDA graph capture failed, so kernels are launched one by one: %s", error)
+                self._recorder = None
+        return function

@@ -1,0 +1,102 @@
+"""Holds the latents of one geometry, and steps any mix of them in one forward pass."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gears_engine.models.backbone import Backbone
+from gears_engine.models.transfer import upload
+from gears_engine.runtime.batcher import Row, batch_sizes
+from gears_engine.runtime.graphs import Graphs
+from gears_engine.types import Geometry
+
+_RECOMPILE_LIMIT = 1024
+"""Dynamo's limit of 8 is per function and process, which a few geometries or engines would use up."""
+
+
+class Runner:
+    def __init__(self, backbone: Backbone, geometry: Geometry, slots: int, branches: int, graphed: bool) -> None:
+        self._backbone, self._geometry, self._device = backbone, geometry, backbone.device
+        self._denoiser = backbone.denoiser(geometry, slots, branches)
+        self._state = torch.zeros(slots, 2, math.prod(backbone.latent_shape(geometry)), device=self._device)
+        # Graphs read their per-row inputs from these: (slot, noise key, step, timestep) and the solver's coefficients.
+        self._index = torch.zeros(slots, 4, dtype=torch.long, device=self._device)
+        self._coefficients = torch.zeros(slots, 7, device=self._device)
+        self._clean = torch.zeros_like(self._state[0, 0])
+
+        self.graphs = Graphs(graphed)
+        self._steps: dict[tuple[int, Hashable], Callable[[], Any]] = {}
+        self._warm_up(slots, branches)
+        # One decode at a time keeps each video independent of the others. Small ones are all launch overhead; large
+        # ones would tie up gigabytes in a graph's pool.
+        self._decode = self.graphs.prepare(self._decode_clean) if slots > 1 else self._decode_clean
+
+    def _warm_up(self, slots: int, branches: int) -> None:
+        """Compile and capture everything that a search can need."""
+        empty = self._backbone.encode(self._backbone.tokenize(""))
+        for slot in range(slots):
+            self._denoiser.assign(slot, [empty] * branches)
+        self._index[:, 0] = torch.arange(slots, device=self._device)
+        self._noise(0, 0.0, 1.0, 0)
+        # Largest first, so that smaller graphs fit in the memory that it leaves in the pool.
+        for size, variant in itertools.product(reversed(batch_sizes(slots)), self._denoiser.variants):
+            step = functools.partial(self._step, size, variant)
+            if self._device.type == "cuda":
+                with torch._dynamo.config.patch(
+                    recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT
+                ):
+                    step()
+            self._steps[size, variant] = self.graphs.prepare(step)
+        if self._device.type == "cuda":
+            self._decode_clean()
+
+    def admit(self, row: Row, texts: Sequence[Any]) -> None:
+        row.variant = self._denoiser.assign(row.slot, texts)
+        if row.rollout.state is not None:
+            self._state[row.slot].copy_(row.rollout.state)
+        for noising in row.rollout.noisings:
+            self._noise(row.slot, *noising)
+
+    def step(self, rows: Sequence[Row]) -> None:
+        index, coefficients = [], []
+        for row in rows:
+            number, timestep, *weights = row.rollout.steps[row.done]
+            index.append((row.slot, row.rollout.key, number, timestep))
+            coefficients.append((row.rollout.settings.guidance, *weights))
+        self._index[: len(rows)] = upload(index, torch.long, self._device)
+        self._coefficients[: len(rows)] = upload(coefficients, torch.float32, self._device)
+        self._steps[len(rows), rows[0].variant]()
+
+    def state_of(self, row: Row) -> Tensor:
+        return self._state[row.slot].clone()
+
+    def decode(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """8-bit frames, and whether the latent and the decoder's output were finite."""
+        self._clean.copy_(state[0])
+        frames, finite = self._decode()
+        return frames.clone(), finite.clone()
+
+    def _noise(self, slot: int, keep: float, std: float, key: int) -> None:
+        index = upload([(slot, key, 0, 0)], torch.long, self._device)
+        coefficients = upload([(0, 0, 0, keep, 0, 0, std)], torch.float32, self._device)
+        self._backbone.ops.solver_step(self._state, None, index, coefficients)
+
+    def _step(self, size: int, variant: Hashable) -> None:
+        index = self._index[:size]
+        prediction = self._denoiser(self._state[index[:, 0], 0], index[:, 3], index[:, 0], variant)
+        self._backbone.ops.solver_step(self._state, prediction, index, self._coefficients[:size])
+
+    def _decode_clean(self) -> tuple[Tensor, Tensor]:
+        frames = self._backbone.decode(self._clean, self._geometry)
+        finite = torch.stack((self._clean.isfinite().all(), frames.isfinite().all()))
+        return to_bytes(frames), finite
+
+
+def to_bytes(frames: Tensor) -> Tensor:
+    """Frames in -1 .. 1 as 8-bit values."""
+    return (frames + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8)

@@ -1,0 +1,67 @@
+"""Tracks work that was launched on the device: names it for profilers, times it, and reports when it is done."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+
+class _HostEvent:
+    """A CUDA event's interface for the CPU, where work is done when its call returns."""
+
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later._time - self._time)
+
+
+class _Span(NamedTuple):
+    stage: str
+    start: Any
+    end: Any
+    then: Callable[[], object] | None
+
+
+class Timeline:
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        """Device time of finished work, by stage."""
+        self._on_gpu = device.type == "cuda"
+        self._pending: deque[_Span] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    @contextmanager
+    def stage(self, name: str, then: Callable[[], object] | None = None) -> Iterator[None]:
+        """Wrap some launches. `then` is called once the device has finished them."""
+        with torch.cuda.nvtx.range(name) if self._on_gpu else nullcontext(), torch.profiler.record_function(name):
+            start = self._mark()
+            yield
+            self._pending.append(_Span(name, start, self._mark(), then))
+
+    def retire(self, leave: int) -> None:
+        """Account for what has finished, waiting until at most `leave` stages are outstanding."""
+        while self._pending and (len(self._pending) > leave or self._pending[0].end.query()):
+            span = self._pending.popleft()
+            span.end.synchronize()
+            self.seconds[span.stage] += span.start.elapsed_time(span.end) / 1000
+            if span.then:
+                span.then()
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return _HostEvent()
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        event.record()
+        return event

@@ -1,0 +1,16 @@
+"""Search methods. Each is a coroutine over a `Context`, and never sees a model or the runtime."""
+
+from gears_engine.errors import InputError
+from gears_engine.search.best_of_n import base, best_of_n
+from gears_engine.search.context import Context, Latent, Method, Sample
+from gears_engine.search.gears import gears
+
+__all__ = ["METHODS", "Context", "Latent", "Sample", "method_named"]
+
+METHODS: dict[str, Method] = {"gears": gears, "base": base, "best-of-n": best_of_n}
+
+
+def method_named(name: str) -> Method:
+    if name not in METHODS:
+        raise InputError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
+    return METHODS[name]

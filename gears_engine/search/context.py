@@ -1,0 +1,202 @@
+"""The primitives that searches are written in. They key the noise, count the cost and keep the record."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+import hashlib
+import math
+import re
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from gears_engine.errors import SearchError
+from gears_engine.result import Cost, Item
+from gears_engine.settings import Settings
+from gears_engine.solvers import Schedule
+from gears_engine.types import Candidate, Case, Fallback, Focus, Frames, Scores
+from gears_engine.video import keyframes
+from gears_engine.work import Executor, Noising, Rollout
+
+T = TypeVar("T")
+
+_SENTENCE_END = re.compile(r"[.!?](?=\s|$)|[\u3002\uff01\uff1f]")
+_WORD_END = re.compile(r"\S(?=\s)")
+
+
+@dataclass(frozen=True, eq=False)
+class Latent:
+    """A latent about to take solver step `step`. Its noise depends on the item's seed and on `name` alone."""
+
+    name: str
+    prompt: str
+    step: int
+    state: Any = None
+    has_history: bool = False
+    noisings: tuple[Noising, ...] = ()
+    """Applied to `state` when the next rollout starts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A clean latent, its video and its record."""
+
+    candidate: Candidate
+    latent: Latent
+    frames: Frames
+
+    @property
+    def valid(self) -> bool:
+        return self.candidate.scores is not None
+
+    @property
+    def scores(self) -> Scores:
+        if self.candidate.scores is None:
+            raise SearchError(f"candidate {self.candidate.id} is invalid and has no scores")
+        return self.candidate.scores
+
+
+class Context:
+    def __init__(self, executor: Executor, item: Item, settings: Settings, priority: int = 0) -> None:
+        self.prompt = item.prompt
+        self.settings = (
+            settings.changed(negative_prompt=item.negative_prompt) if item.negative_prompt is not None else settings
+        )
+        self.schedule = Schedule(settings.steps, settings.shift)
+        self.cost = Cost()
+        self.candidates: list[Candidate] = []
+        self.fallbacks: list[Fallback] = []
+        self._executor, self._seed, self._priority = executor, item.seed, priority
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def noise(self, name: str) -> Latent:
+        return Latent(name, self.prompt, 0, noisings=(Noising(0.0, 1.0, self._key(name, "noise")),))
+
+    def renoise(self, clean: Latent, level: float, name: str, prompt: str | None = None) -> Latent:
+        """Take a clean latent back to the step nearest `level`, with no solver history."""
+        step = self.schedule.nearest(level)
+        noising = Noising(*self.schedule.mixture(step), self._key(name, "noise"))
+        return Latent(name, prompt or clean.prompt, step, clean.state, noisings=(*clean.noisings, noising))
+
+    async def rollout(self, latent: Latent, sampler: str = "sde", until: int | None = None) -> Latent:
+        """Denoise up to step `until`, by default to the end. Stopping on the way changes nothing."""
+        stop = len(self.schedule) if until is None else until
+        steps = self.schedule.steps(sampler, latent.step, stop, self.settings.eta, latent.has_history)
+        if not steps:
+            return latent
+        self.cost.nfe += len(steps) * self.settings.branches
+        key = self._key(latent.name, "steps")
+        state = await self._executor.rollout(
+            Rollout(
+                latent.name, latent.state, latent.noisings, steps, key, latent.prompt, self.settings, self._priority
+            )
+        )
+        return replace(latent, step=stop, state=state, has_history=True, noisings=())
+
+    async def score(
+        self, clean: Latent, name: str | None = None, parent: Sample | None = None, round: int = 0
+    ) -> Sample:
+        """Decode, and score against the original prompt. Values that are not finite make the sample invalid."""
+        name = name or clean.name
+        self.cost.decodes += 1
+        found = await self._executor.evaluate(clean.state, self.settings, self.prompt)
+        candidate = Candidate(name, parent.candidate.id if parent else None, round, clean.prompt, None)
+        if found.fault or not all(map(math.isfinite, found.scores)):
+            candidate.route = "invalid"
+            self.fallbacks.append(Fallback("score", found.fault or "the reward is not finite", name))
+        else:
+            vq, mq, ta = found.scores
+            total = sum(w * score for w, score in zip(self.settings.reward_weights, found.scores, strict=True))
+            candidate.scores = Scores(vq, mq, ta, total)
+        if self.settings.keep_candidates:
+            candidate.video = found.frames.copy()
+        self.candidates.append(candidate)
+        return Sample(candidate, clean, found.frames)
+
+    async def draft(self, number: int) -> Sample:
+        """A plain sample. Draft `number` of a seed is the same video in every method."""
+        return await self.score(await self.rollout(self.noise(f"c{number}")))
+
+    async def diagnose(self, sample: Sample, focus: Focus) -> str:
+        """A prompt under which to repair `sample`: the diagnoser's, or its own if there is none."""
+        name, current = sample.candidate.id, sample.latent.prompt
+        if not self.settings.diagnosis:
+            return current
+        self.cost.mllm_calls += 1
+        seed = self._key(name, f"diagnosis {focus}") % 2**31
+        case = Case(self.prompt, current, focus, sample.scores, keyframes(sample.frames), seed)
+        diagnosis = await self._executor.diagnose(case)
+        self.cost.mllm_input_tokens += diagnosis.input_tokens
+        self.cost.mllm_output_tokens += diagnosis.output_tokens
+        if not (diagnosis.prompt or "").strip():
+            self.fallbacks.append(Fallback("diagnosis", diagnosis.reason or "no prompt was returned", name))
+            return current
+        return self._shortened(diagnosis.prompt or "", name)
+
+    def best(self, samples: Iterable[Sample]) -> Sample:
+        """The valid sample with the highest total; the first of equals."""
+        valid = [sample for sample in samples if sample.valid]
+        if not valid:
+            reasons = sorted({fallback.reason for fallback in self.fallbacks if fallback.stage == "score"})
+            raise SearchError(f"no candidate is usable: {'; '.join(reasons)}")
+        return max(valid, key=lambda sample: sample.scores.total)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` beside the search. It is cancelled if the search ends first."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        return task
+
+    async def gather(self, work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+        tasks = [self.start(part) for part in work]
+        results = await asyncio.gather(*tasks)
+        self._tasks.difference_update(tasks)
+        return results
+
+    @staticmethod
+    async def as_scored(pool: Sequence[asyncio.Task[Sample]]) -> AsyncIterator[tuple[list[Sample], int]]:
+        """Each time more of `pool` is done, yield its valid samples, in the pool's order, and how many are pending."""
+        while True:
+            done = [task.result() for task in pool if task.done()]
+            pending = [task for task in pool if not task.done()]
+            yield [sample for sample in done if sample.valid], len(pending)
+            if not pending:
+                return
+            await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+
+    async def run(self, method: Method) -> Sample:
+        """Run a search, then put the record in an order that does not depend on timing."""
+        for kind, text in (("prompt", self.prompt), ("negative prompt", self.settings.negative_prompt or "")):
+            if (tokens := self._executor.count_tokens(text)) > (limit := self._executor.token_limit):
+                self.fallbacks.append(Fallback("text", f"the {kind} has {tokens} tokens; the model reads {limit}"))
+        try:
+            winner = await method(self)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.candidates.sort(key=lambda candidate: (candidate.round, len(candidate.id), candidate.id))
+        self.fallbacks.sort(key=lambda fallback: (fallback.candidate or "", fallback.stage, fallback.reason))
+        return winner
+
+    def _key(self, name: str, purpose: str) -> int:
+        digest = hashlib.blake2b(f"{self._seed}/{purpose}/{name}".encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little") >> 1
+
+    def _shortened(self, prompt: str, name: str) -> str:
+        """Cut at the last sentence that fits the text encoder or, failing that, the last word or character."""
+        count, limit = self._executor.count_tokens, self._executor.token_limit
+        if (tokens := count(prompt)) <= limit:
+            return prompt
+        fits = bisect.bisect(range(1, len(prompt)), limit, key=lambda end: count(prompt[:end]))
+        for boundary in (_SENTENCE_END, _WORD_END):
+            if ends := [match.end() for match in boundary.finditer(prompt) if match.end() <= fits]:
+                fits = ends[-1]
+                break
+        reason = f"the rewritten prompt was cut from {tokens} to {count(prompt[:fits])} tokens"
+        self.fallbacks.append(Fallback("text", reason, name))
+        return prompt[:fits]
+
+
+Method = Callable[[Context], Coroutine[Any, Any, Sample]]

@@ -1,0 +1,149 @@
+"""What a search does (`Settings`), and how the engine runs it (`Tuning`)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
+from itertools import pairwise
+from typing import Any
+
+from gears_engine.errors import InputError
+from gears_engine.types import Geometry
+
+SPEEDS = ("exact",)
+MAX_SIDE = 2048
+MAX_FRAMES = 401
+MAX_POPULATION = 256
+
+Parser = Callable[[Any], Any]
+
+
+def _number(kind: type, low: float, high: float) -> Parser:
+    def parse(value: Any) -> float:
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not low <= number <= high or kind(number) != number:
+            raise ValueError(f"must be {'a whole' if kind is int else 'a'} number from {low:g} to {high:g}")
+        return kind(number)
+
+    return parse
+
+
+def _several(each: Parser, separator: str, count: int | None = None) -> Parser:
+    def parse(value: Any) -> tuple[Any, ...]:
+        parts = value.lower().split(separator) if isinstance(value, str) else value
+        if not isinstance(parts, Iterable) or count not in (None, len(parts := list(parts))):
+            raise ValueError(f"must be {count or 'some'} numbers joined by {separator!r}")
+        return tuple(each(part) for part in parts)
+
+    return parse
+
+
+def _one_of(*choices: Any) -> Parser:
+    def parse(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"must be one of {', '.join(map(str, choices))}")
+        return value
+
+    return parse
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    return value
+
+
+def _setting(default: Any, parse: Parser, summary: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "summary": summary})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is a keyword of the API and a flag of `gears generate`. Defaults are the paper's, for Wan2.1."""
+
+    method: str = _setting("gears", _text, "the search: gears, base or best-of-n")
+    size: tuple[int, int] = _setting((832, 480), _several(_number(int, 1, MAX_SIDE), "x", 2), "WIDTHxHEIGHT")
+    frames: int = _setting(33, _number(int, 1, MAX_FRAMES), "frames per video")
+    steps: int = _setting(50, _number(int, 1, 1000), "solver steps from pure noise")
+    guidance: float = _setting(5.0, _number(float, 1, 100), "guidance scale; 1 runs no negative branch")
+    shift: float = _setting(5.0, _number(float, 0.01, 100), "how far the noise levels lean towards pure noise")
+    negative_prompt: str | None = _setting(None, _text, "what to steer away from")
+    checkpoints: tuple[float, ...] = _setting(
+        (1.0, 0.6, 0.3), _several(_number(float, 0, 1), ","), "1, then the falling noise levels of the repairs"
+    )
+    alpha: int = _setting(1, _number(int, 0, 1000), "the first ALPHA repairs are for motion, the rest for appearance")
+    population: int = _setting(6, _number(int, 1, MAX_POPULATION), "first drafts")
+    keep: int = _setting(4, _number(int, 1, MAX_POPULATION), "candidates that pass the text-alignment gate")
+    edit_ratio: float = _setting(0.5, _number(float, 0, 1), "share of the kept candidates to repair, rounded up")
+    eta: float = _setting(0.5, _number(float, 0, 10), "strength of the edit sampler's noise")
+    edit_sampler: str = _setting(
+        "released",
+        _one_of("released", "ma-sde", "ma-sde-integrated", "sde"),
+        "released, ma-sde, ma-sde-integrated or sde",
+    )
+    loop: str = _setting(
+        "released", _one_of("released", "paper"), "re-noise a repair to its own level (released) or the next (paper)"
+    )
+    pick: str = _setting(
+        "best", _one_of("best", "last"), "choose among all that passed the gate (best) or the last pool (last)"
+    )
+    reward_weights: tuple[float, float, float] = _setting(
+        (1.0, 1.0, 1.0), _several(_number(float, -100, 100), ",", 3), "weights of VQ,MQ,TA in the total"
+    )
+    diagnosis: bool = _setting(True, _one_of(True, False), "rewrite a weak candidate's prompt before repairing it")
+    keep_candidates: bool = _setting(False, _one_of(True, False), "keep every candidate's video, not only the winner's")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is None and setting.default is None:
+                continue
+            try:
+                object.__setattr__(self, setting.name, setting.metadata["parse"](value))
+            except ValueError as error:
+                raise InputError(f"{setting.name} {error}, not {value!r}") from None
+        levels = self.checkpoints
+        if levels[:1] != (1,) or levels[-1] == 0 or any(high <= low for high, low in pairwise(levels)):
+            raise InputError(f"checkpoints must start at 1, fall strictly and stay above 0, not {list(levels)}")
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(*self.size, self.frames)
+
+    @property
+    def branches(self) -> int:
+        """Transformer passes per solver step."""
+        return 1 if self.guidance == 1 else 2
+
+    def changed(self, **changes: Any) -> Settings:
+        """A copy with `changes`, of which those that are None are left out."""
+        known = [setting.name for setting in fields(self)]
+        for name in changes.keys() - known:
+            hint = "".join(f"; did you mean {match}?" for match in get_close_matches(name, known, 1))
+            raise InputError(f"there is no setting {name!r}{hint}")
+        return replace(self, **{name: value for name, value in changes.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """One switch per optimisation. They change speed and rounding, never the method."""
+
+    attention: str = "auto"
+    """flash-attn-3, cudnn, flash-attn-2, xformers or sdpa. By default the first of these that works."""
+    max_batch: int | None = None
+    """Candidates per step. By default as many as fill the GPU, and one on a CPU."""
+    fused_kernels: bool = True
+    compile: bool = True
+    graphs: bool = True
+    fold_padding: bool = True
+    fold_values: bool = True
+    share_first_block: bool = True
+
+    def __post_init__(self) -> None:
+        if self.max_batch is not None and self.max_batch < 1:
+            raise InputError(f"max_batch must be at least 1, not {self.max_batch}")

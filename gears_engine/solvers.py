@@ -1,0 +1,94 @@
+"""Noise levels and solver coefficients, in float64 and free of tensors.
+
+A latent at level u is x = (1 - u) * clean + u * noise. Every sampler here takes a step of one form:
+
+    m = p * x + q * prediction          x' = a * x + b * m + c * m_prev + d * z
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+_MA_SDE_CAP = 0.997
+"""Equation 13 diverges at pure noise. Its authors cap the level inside the logarithm at this value."""
+
+
+class Step(NamedTuple):
+    number: int
+    timestep: int
+    p: float
+    q: float
+    a: float
+    b: float
+    c: float
+    d: float
+
+
+def _timestep(level: float) -> int:
+    return int(1000 * level)
+
+
+def _dpm_solver(before: float | None, u: float, to: float, kappa: float) -> tuple[float, float, float, float]:
+    """Second-order DPM-Solver++ whose noise has strength `kappa`: 0 is the ODE and 1 the usual SDE."""
+    decay = to * (1 - u) / (u * (1 - to))
+    slope = 0.0
+    if before is not None and before < 1:
+        slope = math.log(decay) / (2 * math.log(u * (1 - before) / (before * (1 - u))))
+    gain = (1 - to) * (1 - decay ** (1 + kappa))
+    return to / u * decay**kappa, gain * (1 + slope), -gain * slope, to * math.sqrt(1 - decay ** (2 * kappa))
+
+
+def _ma_sde_variance(u: float, to: float, eta: float) -> float:
+    """The square of the paper's equation 13."""
+    top = min(u, _MA_SDE_CAP)
+    return eta**2 * max(0.0, math.log((1 - min(to, top)) / (1 - top)) - (u - to))
+
+
+def _ma_sde(before: float | None, u: float, to: float, eta: float) -> tuple[float, float, float, float]:
+    variance = _ma_sde_variance(u, to, eta)
+    pull = variance / (2 * u**2)
+    return to / u - pull, 1 - to / u + pull * (1 - u), 0.0, math.sqrt(variance)
+
+
+def _released(before: float | None, u: float, to: float, eta: float) -> tuple[float, float, float, float]:
+    """The SDE step with equation 13's noise on top, which the authors' code computes from the integer timesteps."""
+    a, b, c, d = _dpm_solver(before, u, to, 1)
+    return a, b, c, math.sqrt(d**2 + _ma_sde_variance(_timestep(u) / 1000, _timestep(to) / 1000, eta))
+
+
+SAMPLERS: dict[str, Callable[[float | None, float, float, float], tuple[float, float, float, float]]] = {
+    "ode": lambda before, u, to, eta: _dpm_solver(before, u, to, 0),
+    "sde": lambda before, u, to, eta: _dpm_solver(before, u, to, 1),
+    "ma-sde-integrated": lambda before, u, to, eta: _dpm_solver(before, u, to, eta**2 / 2),
+    "ma-sde": _ma_sde,
+    "released": _released,
+}
+
+
+class Schedule:
+    """Wan's grid of noise levels. Step i goes from `levels[i]` to `levels[i + 1]`, and the last level is 0."""
+
+    def __init__(self, steps: int, shift: float) -> None:
+        even = [1 - i * (1 / steps) for i in range(1, steps)]
+        self.levels = [1.0, *(shift * r / (1 + (shift - 1) * r) for r in even), 0.0]
+
+    def __len__(self) -> int:
+        return len(self.levels) - 1
+
+    def nearest(self, level: float) -> int:
+        """The step whose timestep is nearest to `level`; the earlier one on a tie."""
+        return min(range(len(self)), key=lambda i: abs(_timestep(self.levels[i]) - 1000 * level))
+
+    def mixture(self, step: int) -> tuple[float, float]:
+        """The weights of the clean latent and of the noise on entering `step`."""
+        return 1 - self.levels[step], self.levels[step]
+
+    def steps(self, sampler: str, start: int, stop: int, eta: float = 0.0, history: bool = False) -> list[Step]:
+        """Steps `start` up to `stop`. With `history`, the first one may use the estimate of the step before."""
+        plan = []
+        for i in range(start, stop):
+            u, to = self.levels[i : i + 2]
+            before = self.levels[i - 1] if i > start or history else None
+            update = SAMPLERS[sampler](before, u, to, eta) if to > 0 else (0.0, 1.0, 0.0, 0.0)
+            plan.append(Step(i, _timestep(u), 1.0, -u, *update))
+        return plan

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from gears_engine import Engine
+from tests.support.plugins import ColourReward, Suffixer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_wan(tmp_path_factory):
+    from tests.support.wan import save_tiny_wan
+
+    return save_tiny_wan(tmp_path_factory.mktemp("wan"))
+
+
+@pytest.fixture
+def open_engine(tiny_wan):
+    """Opens engines on the tiny checkpoint, and closes them after the test."""
+    from tests.support.wan import SETTINGS
+
+    engines = []
+
+    def open_engine(model=tiny_wan, **options):
+        defaults = {"device": "cpu", "reward": ColourReward(), "diagnoser": Suffixer(), **SETTINGS}
+        engines.append(Engine.from_pretrained(model, **{**defaults, **options}))
+        return engines[-1]
+
+    yield open_engine
+    for engine in engines:
+        engine.close()

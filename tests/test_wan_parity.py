@@ -1,0 +1,113 @@
+"""Whole rollouts and decodes against the stock diffusers pipeline."""
+
+import asyncio
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from diffusers import WanPipeline
+
+from gears_engine import Item, Tuning
+from gears_engine.models.wan import vae
+from gears_engine.search import Context
+from gears_kernels.selection import relative_error
+from gears_kernels.solver_step import keyed_noise
+from tests.support.wan import SETTINGS, flow_scheduler
+
+GRID = (3, 2, 3)
+SIZE = 3 * 2 * 3 * 64
+
+
+def as_stock(flat):
+    return flat.view(*GRID, 2, 2, 16).permute(5, 0, 1, 3, 2, 4).reshape(1, 16, 3, 4, 6)
+
+
+def noise(key, step=0):
+    return as_stock(keyed_noise(torch.tensor([key]), torch.tensor([step]), SIZE)[0])
+
+
+@pytest.fixture(scope="module")
+def pipeline(tiny_wan):
+    pipeline = WanPipeline.from_pretrained(tiny_wan)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def stock(pipeline, ctx, sampler, output_type):
+    """The stock pipeline and solver, on our noise and on Wan's own grid, which diffusers scales by 0.999."""
+    scheduler = flow_scheduler({"ode": "dpmsolver++", "sde": "sde-dpmsolver++"}[sampler])
+    set_timesteps = scheduler.set_timesteps
+
+    def set_wan_timesteps(steps, device):
+        set_timesteps(steps, device=device)
+        even = torch.linspace(1, 0, steps + 1, dtype=torch.float64)
+        levels = 5 * even / (1 + 4 * even)
+        scheduler.timesteps, scheduler.sigmas = (1000 * levels[:-1]).long(), levels.float()
+
+    scheduler.set_timesteps, pipeline.scheduler = set_wan_timesteps, scheduler
+    draws = (noise(ctx._key("c0", "steps"), step) for step in range(SETTINGS["steps"]))
+    with mock.patch("diffusers.schedulers.scheduling_dpmsolver_multistep.randn_tensor", lambda *_, **__: next(draws)):
+        return pipeline(
+            ctx.prompt,
+            SETTINGS["negative_prompt"],
+            height=32,
+            width=48,
+            num_frames=9,
+            num_inference_steps=SETTINGS["steps"],
+            guidance_scale=ctx.settings.guidance,
+            latents=noise(ctx._key("c0", "noise")),
+            output_type=output_type,
+        ).frames
+
+
+def roll_out(engine, prompt, sampler):
+    ctx = Context(engine.executor, Item(prompt), engine.settings)
+    return ctx, as_stock(asyncio.run(ctx.rollout(ctx.noise("c0"), sampler)).state[0].cpu())
+
+
+PLAIN = Tuning(fold_padding=False, fold_values=False, share_first_block=False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sampler", "options"),
+    [
+        ("a koala", "ode", {}),
+        ("a koala", "sde", {}),
+        ("a koala", "sde", {"guidance": 1}),
+        ("a koala", "sde", {"tuning": PLAIN}),
+        ("x" * 30, "sde", {}),  # With the end and padding tokens, the most keys that are folded.
+        ("x" * 31, "sde", {}),
+        ("  caf\u00c3\u00a9 &amp;amp;\n tea ", "sde", {}),
+        ("ab" * 255, "sde", {}),  # One padding row.
+        ("a long story " * 54, "sde", {}),  # Past the limit, so none.
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_whole_rollout_matches_diffusers(open_engine, pipeline, prompt, sampler, options):
+    ctx, ours = roll_out(open_engine(**options), prompt, sampler)
+    assert relative_error(ours, stock(pipeline, ctx, sampler, "latent")) < 1e-4
+
+
+def test_the_comparison_is_sensitive_to_the_prompt(open_engine):
+    engine = open_engine()
+    assert relative_error(roll_out(engine, "a koala", "sde")[1], roll_out(engine, "a panda", "sde")[1]) > 2e-3
+
+
+@pytest.mark.parametrize("chunk_pixels", [1, 2 * 4 * 32 * 48, 10**9], ids=["1 latent frame", "2", "all"])
+def test_the_delivered_frames_match_diffusers(open_engine, pipeline, monkeypatch, chunk_pixels):
+    monkeypatch.setattr(vae, "_CHUNK_PIXELS", chunk_pixels)
+    engine = open_engine(method="base")
+    ours = engine.generate("a koala").video
+    theirs = 255 * stock(pipeline, Context(None, Item("a koala"), engine.settings), "sde", "np")[0]
+    assert theirs.std() > 20
+    assert np.abs(ours - theirs).max() < 0.55
+
+
+@pytest.mark.parametrize("pixels", [2, 8])
+def test_a_convolution_that_makes_several_pixels_at_once_is_the_same_convolution(pixels):
+    torch.manual_seed(0)
+    conv, x = torch.nn.Conv3d(4, 3, 3), torch.randn(3, 5, 16, 4)
+    ours = vae.CausalConv(conv, torch.float32, pixels)(x, lambda into: into.copy_(x), {}) + conv.bias
+    wanted = conv(torch.nn.functional.pad(x.movedim(-1, 0), (1, 1, 1, 1, 2, 0))).movedim(0, -1)
+    torch.testing.assert_close(ours, wanted)
