@@ -1,0 +1,87 @@
+"""The flags that describe an engine, for every command that opens one."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from gears_engine.errors import InputError
+from gears_engine.settings import SPEEDS, Settings, Tuning
+
+
+def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> None:
+    parser.add_argument("--model", default=model, help=f"wan-1.3b, wan-14b, mini, a folder or a hub id ({model})")
+    group = parser.add_argument_group("search", "Defaults are Wan's. --dry-run shows those of another model.")
+    for setting in fields(Settings):
+        flag, summary, default = setting.name.replace("_", "-"), setting.metadata["summary"], setting.default
+        if default is True:
+            group.add_argument(
+                f"--no-{flag}", dest=setting.name, action="store_false", default=None, help=f"do not {summary}"
+            )
+        elif default is False:
+            group.add_argument(f"--{flag}", action="store_true", default=None, help=summary)
+        else:
+            group.add_argument(
+                f"--{flag}", help=summary + ("" if default is None else f" ({shown(setting.name, default)})")
+            )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("device")
+    group.add_argument("--speed", default="exact", choices=SPEEDS, help="exact: 16-bit arithmetic, no skipped work")
+    group.add_argument("--device", help="cuda, cuda:N or cpu (a GPU if there is one)")
+    group.add_argument(
+        "--attention", default="auto", help="flash-attn-3, cudnn, flash-attn-2, xformers or sdpa (the best)"
+    )
+    group.add_argument("--max-batch", type=int, metavar="N", help="candidates per step (as many as fill the GPU)")
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    group = parser.add_argument_group("reward and diagnosis")
+    group.add_argument("--reward", metavar="SOURCE", help="a VideoAlign folder or hub id, or mini")
+    group.add_argument("--reward-template", metavar="FILE", help="VideoAlign's prompt template, for offline use")
+    group.add_argument("--mllm-url", metavar="URL", help="an OpenAI-compatible server; its key is OPENAI_API_KEY")
+    group.add_argument("--mllm-model", metavar="NAME", help="the model on that server or, without one, on this machine")
+    group.add_argument(
+        "--mllm-concurrency", type=int, default=8, metavar="N", help="requests to the server at once (8)"
+    )
+
+
+def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {setting.name: getattr(arguments, setting.name) for setting in fields(Settings)}
+
+
+def engine_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `Engine.from_pretrained`."""
+    from gears_engine.diagnosis import ChatDiagnoser
+
+    diagnoser = None
+    if arguments.mllm_url is not None:
+        if arguments.diagnosis is False:
+            raise InputError("--mllm-url and --no-diagnosis contradict each other")
+        diagnoser = ChatDiagnoser(arguments.mllm_url, arguments.mllm_model, concurrency=arguments.mllm_concurrency)
+    passed = ("model", "speed", "device", "reward", "reward_template", "mllm_model")
+    return {
+        **{name: getattr(arguments, name) for name in passed},
+        "diagnoser": diagnoser,
+        "tuning": Tuning(arguments.attention, arguments.max_batch),
+        **settings_from(arguments),
+    }
+
+
+def as_flags(arguments: argparse.Namespace) -> list[str]:
+    """The settings and device flags again, for a child process."""
+    given = {name: getattr(arguments, name) for name in ("model", "speed", "device", "attention", "max_batch")}
+    flags = []
+    for name, value in {**given, **settings_from(arguments)}.items():
+        flag = name.replace("_", "-")
+        if value is not None:
+            flags.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")
+    return flags
+
+
+def shown(name: str, value: Any) -> str:
+    """A setting as it is typed."""
+    if isinstance(value, tuple):
+        return ("x" if name == "size" else ",").join(shown(name, part) for part in value)
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,122 @@
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from gears_engine.cli import main
+from gears_engine.run_folder import read_manifest, read_results
+from gears_engine.video import read_video
+from tests.support.chat_server import ChatServer, error
+from tests.support.videoalign import save_tiny_videoalign
+
+SMALL = ["--size", "48x32", "--frames", "9", "--steps", "4", "--negative-prompt", "dull", "--device", "cpu"]
+
+
+@pytest.fixture(scope="module")
+def models(tiny_wan, tmp_path_factory):
+    reward, template = save_tiny_videoalign(tmp_path_factory.mktemp("reward"))
+    return ["--model", str(tiny_wan), "--reward", str(reward), "--reward-template", str(template), *SMALL]
+
+
+def test_a_search_writes_a_run_folder(models, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
+    with ChatServer(["a koala sways at the piano"]) as server:
+        command = ["generate", "a koala playing piano", "--out", str(tmp_path), "--mllm-url", server.url, *models]
+        assert main([*command, "--videos-per-prompt", "2", "--keep-candidates"]) == 0
+    records = sorted(read_results(tmp_path), key=lambda record: record["seed"])
+    assert [(r["prompt"], r["seed"], r["method"], r["fallbacks"]) for r in records] == [
+        ("a koala playing piano", seed, "gears", []) for seed in (42, 43)
+    ]
+    record = records[0]
+    winner = next(candidate for candidate in record["candidates"] if candidate["id"] == record["winner"])
+    assert record["scores"] == winner["scores"]
+    assert record["scores"]["total"] == pytest.approx(sum(record["scores"][name] for name in ("vq", "mq", "ta")))
+    assert {"parent", "round", "route", "prompt"} <= winner.keys()
+    assert (record["nfe"], len(record["candidates"]), record["mllm_calls"]) == (6 * 8 + 2 * 6, 10, 4)
+    frames, fps = read_video(tmp_path / record["video"])
+    assert (frames.shape, fps) == ((9, 32, 48, 3), 16)
+    assert np.array_equal(frames, read_video(tmp_path / winner["video"])[0])
+
+    manifest = read_manifest(tmp_path)
+    environment = manifest["environments"][record["environment"]]
+    assert (manifest["format"], manifest["settings"]["steps"]) == (1, 4)
+    assert (environment["kernels"]["attention"], environment["diagnoser"]["model"]) == ("sdpa", "mock-vlm")
+    assert environment["reward"]["frames"] == [0, 3, 5, 8]
+    assert {"torch", "diffusers"} <= environment["versions"].keys()
+
+    messages = capsys.readouterr().err
+    assert "2 done" in messages
+    assert "100%" in messages and " left]" in messages
+    assert server.requests[0].headers["authorization"] == "Bearer sk-very-secret"
+    assert "sk-very-secret" not in messages
+    assert not any(b"sk-very-secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize(("refusals", "status"), [(1, 0), (4, 1)])
+def test_fallbacks_are_counted_and_a_run_mostly_without_diagnosis_fails(models, tmp_path, capsys, refusals, status):
+    replies = [error(400, "inappropriate", "data_inspection_failed")] * refusals + ["a koala sways at the piano"]
+    with ChatServer(replies) as server:
+        assert main(["generate", "a koala", "--out", str(tmp_path), "--mllm-url", server.url, *models]) == status
+    messages = capsys.readouterr().err
+    assert f"({refusals} in diagnosis)" in messages
+    assert ("not GEARS" in messages) == bool(status)
+
+
+def test_a_dead_endpoint_is_an_error(models, tmp_path, capsys):
+    with ChatServer() as server:
+        pass
+    assert main(["generate", "a koala", "--out", str(tmp_path), "--mllm-url", server.url, *models]) == 1
+    assert server.url in capsys.readouterr().err
+    assert list(read_results(tmp_path)) == []
+
+
+def test_a_dry_run_needs_neither_torch_nor_the_network_and_writes_nothing(tmp_path):
+    program = """
+import socket, sys
+socket.socket.connect = None
+from gears_engine.cli import main
+status = main(["generate", "a", "b", "--videos-per-prompt", "2", "--seed", "7", "--out", "run", "--dry-run", "--json"])
+assert "torch" not in sys.modules
+sys.exit(status)
+"""
+    plan = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
+    assert plan["items"] == [{"prompt": prompt, "seed": seed} for prompt in "ab" for seed in (7, 8)]
+    assert [plan[name] for name in ("nfe", "pflops", "decodes", "mllm_calls")] == [712, 51.92, 10, 4]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_plain_dry_run_shows_settings_and_totals(capsys):
+    assert main(["generate", "a", "b", "--dry-run", "--edit-ratio", "0.75"]) == 0
+    plan = capsys.readouterr().out
+    assert "832x480" in plan
+    assert "All 2: 1,536 NFE" in plan
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "--out", "run"], "give a prompt"),
+        (["generate", "a koala"], "--out DIR"),
+        (["generate", " ", "--out", "run"], "empty"),
+        (["generate", "a", "--out", "run", "--frames", "32"], "use 29 or 33"),
+        (["generate", "a", "--out", "run", "--steps", "many"], "steps must be a whole number"),
+        (["generate", "a", "--out", "run", "--seed", "-1"], "seed"),
+        (["generate", "a", "--out", "run", "--videos-per-prompt", "0"], "at least 1|from 1"),
+        (["generate", "a", "--out", "run", "--mllm-url", "localhost:8000"], "http"),
+        (["generate", "--prompts", "absent.txt", "--out", "run"], "absent.txt"),
+        (["generate", "a", "--out", "file/run"], "cannot write to"),
+        (["report", "absent"], "not a run folder"),
+    ],
+)
+def test_bad_input_gets_status_2_and_a_message_without_a_traceback(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    assert main(arguments) == 2
+    messages = capsys.readouterr().err
+    assert re.search(message, messages)
+    assert "Traceback" not in messages
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
