@@ -1,0 +1,1 @@
+"""gears-bench: the engine measured beside baselines built from diffusers."""

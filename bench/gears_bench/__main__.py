@@ -1,0 +1,5 @@
+import sys
+
+from gears_bench.cli import main
+
+sys.exit(main())

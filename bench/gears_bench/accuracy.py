@@ -1,0 +1,68 @@
+"""How far the engine and 16-bit diffusers each are from diffusers in fp32."""
+
+import asyncio
+import copy
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gears_bench.baselines import Baseline, sixteen_bit_vae
+from gears_bench.output import Figures
+from gears_bench.workload import Workload
+from gears_engine import Engine
+from gears_engine.models.catalog import TEXT_TOKENS
+from gears_engine.search import Context
+from gears_kernels.selection import relative_error
+from gears_kernels.solver_step import keyed_noise
+
+
+def psnr(found: Tensor, wanted: Tensor) -> float:
+    """In dB, of frames in -1 .. 1."""
+    return 10 * math.log10(4 / max(float((found.clamp(-1, 1) - wanted).square().mean()), 1e-20))
+
+
+def against_fp32(workload: Workload, engine: Engine, steps: int = 3) -> dict[str, Figures]:
+    """A guided ODE rollout of a few steps from one noise, then a decode of the fp32 rollout's result."""
+    settings, (item,) = replace(workload.settings, steps=steps), workload.items(1)
+    modules, backbone, worker = workload.modules, engine.executor.backbone, engine.executor.worker
+    frames, rows, columns = workload.spec.grid(settings.geometry)
+
+    def as_stock(flat: Tensor) -> Tensor:
+        patches = flat.view(frames, rows, columns, 2, 2, -1)
+        return patches.permute(5, 0, 1, 3, 2, 4).reshape(1, -1, frames, 2 * rows, 2 * columns)
+
+    def embed(prompt: str) -> Tensor:
+        """The engine's unpadded encoding, so that the text encoder's own rounding is the same for all."""
+        hidden = modules.text_encoder(torch.tensor([backbone.tokenize(prompt)], device=workload.device))[0]
+        return torch.nn.functional.pad(hidden, (0, 0, 0, TEXT_TOKENS - hidden.shape[1]))
+
+    ctx = Context(engine.executor, item, settings)
+    start = ctx.noise("c0")
+    state = asyncio.run(ctx.rollout(start, "ode")).state
+    workload.synchronize()
+    key = torch.tensor([start.noisings[0].key], device=workload.device)
+    noise = as_stock(keyed_noise(key, torch.zeros_like(key), state.shape[1])[0])
+
+    def roll_out(runner: Baseline) -> Tensor:
+        runner.embed = embed  # type: ignore[assignment]
+        on_runner = Context(runner, item, settings)
+        return asyncio.run(on_runner.rollout(replace(start, state=(noise, 0.0), noisings=()), "ode")).state[0]
+
+    with torch.no_grad():
+        stock = Baseline(workload, modules.transformer, sixteen_bit_vae(workload), batch_branches=False)
+        exact = Baseline(workload, copy.deepcopy(modules.transformer).float(), modules.vae, batch_branches=False)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            wanted = roll_out(exact)
+            video = exact.decode(wanted)
+        theirs = {
+            "rollout_error": relative_error(roll_out(stock), wanted),
+            "decode_psnr": psnr(stock.decode(wanted), video),
+        }
+
+    flat = wanted[0].view(-1, frames, rows, 2, columns, 2).permute(1, 2, 4, 3, 5, 0).flatten()
+    workload.synchronize()
+    decoded = worker.call(lambda: psnr(backbone.decode(flat, settings.geometry), video)).result()
+    ours = {"rollout_error": relative_error(as_stock(state[0]), wanted), "decode_psnr": decoded}
+    return {"engine": ours, "16-bit diffusers": theirs}

@@ -1,0 +1,123 @@
+"""The same search on diffusers: as it comes (stock), and with every library option that helps it (tuned).
+
+All keep encoded prompts and carried scores, as the engine does, and take the solver step in a few torch operations.
+"""
+
+import asyncio
+import copy
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from diffusers import WanPipeline
+from diffusers.models.transformers import transformer_wan
+from torch import Tensor
+
+from gears_bench.workload import Workload
+from gears_engine import Item, Settings
+from gears_engine.models.catalog import TEXT_TOKENS
+from gears_engine.runtime.runner import to_bytes
+from gears_engine.search import Context, Sample, method_named
+from gears_engine.search.planning import IdleExecutor
+from gears_engine.types import Case, Diagnosis
+from gears_engine.work import Evaluation, Rollout
+from gears_kernels import attention
+
+
+class Baseline(IdleExecutor):
+    """An executor that does each request at once, one after another."""
+
+    def __init__(self, workload: Workload, transformer: Any, vae: Any, batch_branches: bool) -> None:
+        self._workload, self._transformer, self._vae, self._batch_branches = workload, transformer, vae, batch_branches
+        self._device, modules = workload.device, workload.modules
+        self._pipeline = WanPipeline(modules.tokenizer, modules.text_encoder, vae, None, transformer)
+        self.embed = functools.lru_cache(16)(self._embed)
+        self._mean, self._std = (
+            torch.tensor(values, device=self._device).view(-1, 1, 1, 1)
+            for values in (vae.config.latents_mean, vae.config.latents_std)
+        )
+
+    def search(self, item: Item, settings: Settings) -> Sample:
+        return asyncio.run(Context(self, item, settings).run(method_named(settings.method)))
+
+    def noise(self, key: int, settings: Settings) -> Tensor:
+        frames, rows, columns = self._workload.spec.grid(settings.geometry)
+        generator = torch.Generator(self._device).manual_seed(key)
+        return torch.randn(1, len(self._mean), frames, 2 * rows, 2 * columns, device=self._device, generator=generator)
+
+    def predict(self, x: Tensor, timestep: int, texts: list[Tensor], guidance: float) -> Tensor:
+        dtype = self._transformer.proj_out.weight.dtype
+        batches = [torch.cat(texts)] if self._batch_branches else texts
+        outputs = [
+            self._transformer(
+                x.to(dtype).expand(len(text), -1, -1, -1, -1),
+                torch.full((len(text),), timestep, device=self._device),
+                text.to(dtype),
+            ).sample
+            for text in batches
+        ]
+        branches = torch.cat(outputs).float()
+        return torch.lerp(branches[-1:], branches[:1], guidance)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        return self._vae.decode((latent * self._std + self._mean).to(self._vae.dtype)).sample[0].movedim(0, -1).float()
+
+    async def rollout(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        settings = rollout.settings
+        x, previous = rollout.state or torch.zeros(2, device=self._device)
+        for keep, std, key in rollout.noisings:
+            x = keep * x + std * self.noise(key, settings)
+        texts = [self.embed(prompt) for prompt in (rollout.prompt, settings.negative_prompt)[: settings.branches]]
+        for step in rollout.steps:
+            estimate = step.p * x + step.q * self.predict(x, step.timestep, texts, settings.guidance)
+            x = step.a * x + step.b * estimate + step.c * previous + step.d * torch.randn_like(x)
+            previous = estimate
+        return x, previous
+
+    async def evaluate(self, state: Any, settings: Settings, prompt: str) -> Evaluation:
+        video = to_bytes(self.decode(state[0]))
+        scores = self._workload.reward.score(video, prompt, self._workload.spec.fps)
+        return Evaluation(video.cpu().numpy(), torch.as_tensor(scores).tolist())
+
+    async def diagnose(self, case: Case) -> Diagnosis:
+        return await self._workload.diagnoser.diagnose(case)
+
+    def _embed(self, prompt: str) -> Tensor:
+        return self._pipeline.encode_prompt(prompt, None, False, max_sequence_length=TEXT_TOKENS, device=self._device)[
+            0
+        ]
+
+
+@contextmanager
+def baseline(name: str, workload: Workload) -> Iterator[Baseline]:
+    transformer, vae = workload.modules.transformer, workload.modules.vae
+    patch: Any = nullcontext()
+    if name != "stock":
+        transformer, vae = _tuned_transformer(transformer, name == "tuned-8"), sixteen_bit_vae(workload)
+        # diffusers cannot find every build of FlashAttention-3, so it is handed the library that the engine uses.
+        attend = attention.kernel(workload.attention).fused
+        patch = mock.patch.object(transformer_wan, "dispatch_attention_fn", lambda q, k, v, **_: attend(q, k, v))
+    with patch, torch.no_grad():
+        yield Baseline(workload, transformer, vae, batch_branches=name != "stock")
+
+
+def sixteen_bit_vae(workload: Workload) -> Any:
+    vae = torch.nn.Module.to(copy.deepcopy(workload.modules.vae), workload.modules.transformer.proj_out.weight.dtype)
+    for parameter in vae.parameters():
+        if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.ndim):
+            parameter.data = parameter.data.contiguous(memory_format=layout)
+    return vae
+
+
+def _tuned_transformer(stock: Any, fp8: bool) -> Any:
+    transformer = copy.deepcopy(stock)
+    transformer.fuse_qkv_projections()
+    if fp8:
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+        quantize_(transformer.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+    transformer.compile_repeated_blocks(fullgraph=True, dynamic=False)
+    return transformer

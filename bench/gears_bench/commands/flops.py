@@ -1,0 +1,56 @@
+"""Count a search's transformer work as the paper does, and check it against torch's counter."""
+
+import argparse
+
+from gears_bench import output
+from gears_engine.cli import options
+from gears_engine.files import read_json
+from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec, describe
+from gears_engine.models.hub import fetch
+from gears_engine.types import Geometry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    output.add_arguments(parser)
+    options.add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from gears_engine.search.planning import planned_cost
+
+    spec = describe(arguments.model)
+    settings = spec.settings(**options.settings_from(arguments))
+    nfe, per_pass = planned_cost(settings).nfe, spec.pass_flops(settings.geometry)
+    blocks, whole, parameters = counted_by_torch(spec, settings.geometry)
+    figures = {
+        "model": spec.name,
+        "parameters": parameters,
+        "nfe": nfe,
+        "tflops_per_pass": per_pass / 1e12,
+        "pflops": float(f"{nfe * per_pass / 1e15:.4g}"),
+        "torch_pflops_blocks": float(f"{nfe * blocks / 1e15:.4g}"),
+        "torch_pflops_with_embeddings": float(f"{nfe * whole / 1e15:.4g}"),
+    }
+    output.show(figures, arguments)
+
+
+def counted_by_torch(spec: ModelSpec, geometry: Geometry) -> tuple[int, int, int]:
+    """FLOPs of the blocks and of a whole pass of diffusers' transformer, and its parameters, on the meta device."""
+    import torch
+    from diffusers import WanTransformer3DModel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from gears_bench.random_wan import is_published, published_config
+
+    if is_published(spec):
+        config = published_config(spec, "transformer")
+    else:
+        config = read_json(fetch(spec.source, ["*/config.json"], spec.revision).folder / "transformer" / "config.json")
+    frames, rows, columns = spec.grid(geometry)
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        model = WanTransformer3DModel.from_config(config)
+        latent = torch.empty(1, model.config.in_channels, frames, 2 * rows, 2 * columns)
+        model(latent, torch.empty(1), torch.empty(1, TEXT_TOKENS, model.config.text_dim))
+    counts = counter.get_flop_counts()
+    blocks = sum(sum(counts[f"WanTransformer3DModel.blocks.{i}"].values()) for i in range(spec.layers))
+    return blocks, counter.get_total_flops(), sum(parameter.numel() for parameter in model.parameters())

@@ -1,0 +1,133 @@
+"""Score against NFE for each method, over the same prompts and seeds."""
+
+import argparse
+import itertools
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gears_bench import output
+from gears_engine.cli import options
+from gears_engine.cli.shell import say
+from gears_engine.errors import InputError
+from gears_engine.models.catalog import describe
+from gears_engine.result import Item
+
+ROWS: dict[str, dict[str, Any]] = {
+    "one sample": {"method": "base"},
+    **{f"best-of-{n}": {"method": "best-of-n", "population": n} for n in (2, 4, 7, 10)},
+    "GEARS": {"method": "gears"},
+    "GEARS, 3 drafts": {"method": "gears", "population": 3, "keep": 2},
+    "GEARS, 9 drafts": {"method": "gears", "population": 9},
+    "GEARS, no diagnosis": {"method": "gears", "diagnosis": False},
+    **{f"GEARS, {name}": {"method": "gears", "edit_sampler": name} for name in ("ma-sde", "ma-sde-integrated", "sde")},
+    "GEARS, paper's loop": {"method": "gears", "loop": "paper"},
+}
+_BUDGET_SETTINGS = {"population", "keep", "budget"}
+"""Rows that differ only in these are points of one curve."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompts", metavar="FILE", help="as for gears generate (mini's own 36)")
+    parser.add_argument(
+        "--searches", type=int, default=144, metavar="N", help="per row; prompts repeat with new seeds (144)"
+    )
+    parser.add_argument("--seed", type=int, default=100_000, help="of the first search (100000)")
+    parser.add_argument(
+        "--row",
+        nargs="+",
+        action="append",
+        metavar=("NAME", "SETTING=VALUE"),
+        help="a row to run instead of the default ones; may be repeated",
+    )
+    parser.add_argument(
+        "--against", metavar="NAME", help="the row that wins are counted against (best-of-7, or the first)"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="write score against NFE as an image")
+    output.add_arguments(parser)
+    options.add_settings(parser, model="mini")
+    options.add_engine(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    rows = dict(map(_parse_row, arguments.row)) if arguments.row else ROWS
+    against = arguments.against or ("best-of-7" if "best-of-7" in rows else next(iter(rows)))
+    if against not in rows:
+        raise InputError(f"--against must be one of {', '.join(map(repr, rows))}")
+    if arguments.searches < 2:
+        raise InputError("a confidence interval needs at least 2 searches")
+
+    from gears_bench.intervals import mean_with_interval, paired
+    from gears_engine import Engine, mini
+    from gears_engine.prompts import read_items
+    from gears_engine.search.planning import planned_cost
+
+    spec = describe(arguments.model)
+    for changes in rows.values():
+        planned_cost(spec.settings(**{**options.settings_from(arguments), **changes}))
+    if not arguments.prompts and spec.name != "mini":
+        raise InputError("name a file of prompts with --prompts")
+    prompts = [item.prompt for item in read_items(arguments.prompts, 0)] if arguments.prompts else mini.PROMPTS
+    # Every search has a seed of its own, since searches that shared one would share their noise.
+    seeds = range(arguments.seed, arguments.seed + arguments.searches)
+    items = [Item(prompt, seed) for seed, prompt in zip(seeds, itertools.cycle(prompts), strict=False)]
+
+    samples: dict[str, dict[str, list[float]]] = {}
+    with Engine.from_pretrained(**options.engine_from(arguments)) as engine:
+        for name, changes in rows.items():
+            measures = samples[name] = {}
+            for result in engine.generate_many(items, **changes):
+                found = {"nfe": result.nfe, "fallbacks": len(result.fallbacks), **asdict(result.scores)}
+                if spec.name == "mini":
+                    found["held_out"] = mini.held_out(result.video, result.prompt)
+                for measure, value in found.items():
+                    measures.setdefault(measure, []).append(value)
+            say(f"{name}: {mean_with_interval(measures['total'])[0]:.3f}")
+
+    table: dict[str, output.Figures] = {}
+    for name, measures in samples.items():
+        row = table[name] = {measure: sum(values) / len(values) for measure, values in measures.items()}
+        for measure in sorted(measures.keys() & {"total", "held_out"}, reverse=True):
+            row[measure] = mean_with_interval(measures[measure])
+            row[f"{measure}_gain"], row[f"{measure}_win_tie_loss"] = paired(
+                measures[measure], samples[against][measure]
+            )
+    setup = {"model": spec.name, "first_seed": arguments.seed, "rows": rows, **engine.environment}
+    note = "pairs are a mean and the half-width of its 95% interval"
+    output.show({"setup": setup, "searches": len(items), "against": against, "note": note, "quality": table}, arguments)
+    if arguments.plot:
+        plot(table, rows, arguments.plot)
+
+
+def _parse_row(words: list[str]) -> tuple[str, dict[str, Any]]:
+    changes: dict[str, Any] = {}
+    for word in words[1:]:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise InputError(f"a row's settings are written SETTING=VALUE, not {word!r}")
+        changes[name.replace("-", "_")] = {"true": True, "false": False}.get(value, value)
+    return words[0], changes
+
+
+def plot(table: Mapping[str, output.Figures], rows: Mapping[str, Mapping[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    curves: dict[tuple[Any, ...], list[str]] = {}
+    for name, changes in rows.items():
+        curves.setdefault(tuple(sorted(c for c in changes.items() if c[0] not in _BUDGET_SETTINGS)), []).append(name)
+    titles = {"total": "Search reward", "held_out": "Held-out measure"}
+    measures = [measure for measure in titles if measure in next(iter(table.values()))]
+    figure = Figure(figsize=(5.5 * len(measures), 4.2), layout="constrained")
+    for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
+        for key, names in curves.items():
+            nfe, means, errors = zip(
+                *sorted((table[name]["nfe"], *table[name][measure]) for name in names), strict=True
+            )
+            label = names[0] if len(names) == 1 or len(key) != 1 else key[0][1]
+            axes.errorbar(nfe, means, errors, marker="o", markersize=4, capsize=2, linewidth=1, label=label)
+        axes.set(xlabel="NFE", title=f"{titles[measure]}, with 95% intervals")
+        axes.grid(alpha=0.3)
+    axes.legend(fontsize=8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,130 @@
+"""Time whole searches beside the diffusers baselines, in one run on one device."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+
+from gears_bench import output
+from gears_engine.cli import options
+from gears_engine.cli.shell import say
+from gears_engine.errors import InputError
+
+PARTS = ("engine", "mllm", "stock", "tuned-16", "tuned-8", "accuracy", "ablation", "startup")
+BASELINES = PARTS[2:5]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--parts", nargs="*", choices=PARTS, default=PARTS, metavar="PART", help=f"of {', '.join(PARTS)} (all)"
+    )
+    parser.add_argument(
+        "--quick",
+        nargs="*",
+        choices=BASELINES,
+        default=(),
+        metavar="BASELINE",
+        help="time only the parts of these, and add them up",
+    )
+    parser.add_argument("--searches", type=int, default=1, metavar="N", help="prompts per timing (1)")
+    parser.add_argument("--mllm-latency", type=float, default=3, metavar="SECONDS", help="in the mllm part (3)")
+    parser.add_argument(
+        "--mllm-searches", type=int, nargs="+", default=(1, 4), metavar="N", help="in the mllm part (1 4)"
+    )
+    parser.add_argument("--warm-caches", action="store_true", help="use the machine's compile caches, not empty ones")
+    output.add_arguments(parser)
+    options.add_settings(parser)
+    options.add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if min(arguments.searches, *arguments.mllm_searches) < 1:
+        raise InputError("the number of searches must be at least 1")
+    with tempfile.TemporaryDirectory() as caches:
+        if not arguments.warm_caches:
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
+        figures: output.Figures = {}
+        try:
+            _measure(arguments, figures)
+        finally:
+            if figures:
+                output.show(figures, arguments)
+
+
+def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
+    started = time.perf_counter()
+    from gears_bench import accuracy, timing
+    from gears_bench.workload import Workload
+
+    imported = time.perf_counter()
+    workload, parts = Workload(arguments), arguments.parts
+    searches: output.Figures = {}
+
+    def record(label: str, row: output.Figures) -> None:
+        searches[label] = row
+        if "engine" in searches and label in BASELINES:
+            row["engine_speed_up"] = row["seconds_per_search"] / searches["engine"]["seconds_per_search"]
+        figures["search"] = searches
+        output.save(figures, arguments)
+        say(f"{label}: {row['seconds_per_search']:.2f} s per search, {row['ms_per_pass']:.2f} ms per pass")
+
+    with workload.engine() as engine:
+        engine.generate(*workload.items(1), method="base", steps=1)
+        weights = "seeded random, at the published shapes" if workload.is_random else "trained"
+        figures["setup"] = {
+            "model": arguments.model,
+            "weights": weights,
+            **engine.environment,
+            **asdict(workload.settings),
+        }
+        figures["setup"]["negative_prompt"] = (
+            f"{engine.executor.count_tokens(engine.settings.negative_prompt or '')} tokens"
+        )
+        figures["startup"] = {
+            "warm caches" if arguments.warm_caches else "empty caches": {
+                "weights_seconds": workload.weights_seconds,
+                "other_seconds": time.perf_counter() - started - workload.weights_seconds,
+                "of_which_imports": imported - started,
+            }
+        }
+        if "engine" in parts:
+            record("engine", timing.time_engine(workload, engine, arguments.searches))
+        for count in arguments.mllm_searches if "mllm" in parts else ():
+            workload.diagnoser.latency = arguments.mllm_latency
+            record(
+                f"engine, {arguments.mllm_latency:g} s MLLM, {count} prompts",
+                timing.time_engine(workload, engine, count),
+            )
+        workload.diagnoser.latency = 0
+        if "accuracy" in parts:
+            figures["accuracy"] = accuracy.against_fp32(workload, engine)
+
+    for name in BASELINES:
+        if name in parts and (name == "stock" or workload.device.type == "cuda"):
+            workload.release_memory()
+            record(name, timing.time_baseline(workload, name, arguments.searches, name not in arguments.quick))
+    if "ablation" in parts:
+        figures["ablation"] = timing.ablation(workload)
+        output.save(figures, arguments)
+    if "startup" in parts:
+        workload.release_memory()
+        figures["startup"].update(_start_again(arguments))
+
+
+def _start_again(arguments: argparse.Namespace) -> output.Figures:
+    """Start-up in a new process, which finds the compile caches that this one has filled."""
+    command = [
+        sys.executable,
+        "-m",
+        "gears_bench",
+        "search",
+        "--parts",
+        "--warm-caches",
+        "--json",
+        *options.as_flags(arguments),
+    ]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["startup"]

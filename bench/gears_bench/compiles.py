@@ -1,0 +1,31 @@
+"""Counts everything that compiles or is captured while a block of code runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+
+from gears_kernels._triton import INSTALLED, triton
+from gears_kernels.recorder import Recorder
+
+
+@contextmanager
+def count_compiles() -> Iterator[Counter[str]]:
+    counts: Counter[str] = Counter()
+    capture, dynamo = Recorder.capture, torch._dynamo.utils.counters["stats"]
+
+    def counted_capture(*arguments: Any) -> Any:
+        counts["cuda graphs"] += 1
+        return capture(*arguments)
+
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(Recorder, "capture", counted_capture))
+        if INSTALLED:
+            patches.enter_context(triton.knobs.runtime.scope())
+            triton.knobs.runtime.jit_post_compile_hook = lambda **_: counts.update(["triton"])
+        graphs_before = dynamo["unique_graphs"]
+        yield counts
+        counts["torch.compile"] = dynamo["unique_graphs"] - graphs_before

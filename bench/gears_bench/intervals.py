@@ -1,0 +1,18 @@
+"""Means with confidence intervals, and comparisons of matched samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+
+def mean_with_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The mean, and the half-width of its 95% t interval."""
+    return float(np.mean(values)), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+
+
+def paired(values: Sequence[float], reference: Sequence[float]) -> tuple[tuple[float, float], tuple[int, int, int]]:
+    """The mean difference with its interval, and the wins, ties and losses of `values`."""
+    differences = [ours - theirs for ours, theirs in zip(values, reference, strict=True)]
+    wins, losses = sum(d > 0 for d in differences), sum(d < 0 for d in differences)
+    return mean_with_interval(differences), (wins, len(differences) - wins - losses, losses)

@@ -1,0 +1,86 @@
+"""The job that speed is measured on: one set of weights, prompts and MLLM replies for the engine and all baselines."""
+
+import argparse
+import asyncio
+import gc
+import itertools
+import time
+from dataclasses import replace
+
+import torch
+
+from gears_bench.random_reward import random_videoalign
+from gears_bench.random_wan import is_published, random_wan
+from gears_bench.random_weights import WORDS
+from gears_engine import Case, Diagnoser, Diagnosis, Engine, Item, Reward, Tuning, loading, mini
+from gears_engine.cli.options import settings_from
+from gears_engine.models.catalog import describe
+from gears_engine.models.hub import fetch
+from gears_engine.models.wan import checkpoint
+from gears_engine.models.wan.backbone import WanBackbone
+
+# Fewer text tokens make cross-attention cheaper, so stand-in texts are as long as real ones.
+_NEGATIVE_WORDS = 136
+"""Wan's negative prompt has 137 characters."""
+_ADDED_WORDS = 60
+_PROMPTS = (
+    "a koala playing piano",
+    "a rabbit in a purple robe walking through a fantasy landscape",
+    "waves on a beach at sunset, in cyberpunk style",
+    "a red tram turning a corner in the rain",
+)
+
+
+class ScriptedDiagnoser(Diagnoser):
+    """Answers after `latency` seconds, with a longer prompt that differs from candidate to candidate."""
+
+    def __init__(self, latency: float = 0) -> None:
+        self.latency = latency
+
+    async def diagnose(self, case: Case) -> Diagnosis:
+        await asyncio.sleep(self.latency)
+        start = case.seed % (len(WORDS) - _ADDED_WORDS)
+        return Diagnosis(" ".join([case.original_prompt, *WORDS[start : start + _ADDED_WORDS]]))
+
+
+class Workload:
+    """Wan's named models get random weights at the published shapes. Any other model is loaded as it is."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.spec = spec = describe(arguments.model)
+        self.settings = spec.settings(**settings_from(arguments))
+        if self.settings.negative_prompt is None:
+            self.settings = replace(self.settings, negative_prompt=" ".join(WORDS[:_NEGATIVE_WORDS]))
+        self.device = loading.choose_device(arguments.device, spec, self.settings)
+        self.tuning = Tuning(arguments.attention, arguments.max_batch)
+        self.diagnoser = ScriptedDiagnoser()
+        self.is_random = is_published(spec)
+        self.attention = loading.choose_kernels(spec, self.device, self.tuning)[0].chosen["attention"]
+
+        started, dtype = time.perf_counter(), loading.default_dtype(self.device)
+        if self.is_random:
+            self.modules = random_wan(spec, self.device, dtype)
+        else:
+            folder = fetch(spec.source, checkpoint.FILES, spec.revision).folder
+            self.modules = checkpoint.load_modules(folder, self.device, dtype)
+        self.reward: Reward = random_videoalign(self.device, dtype) if self.is_random else mini.MiniReward()
+        self.synchronize()
+        self.weights_seconds = time.perf_counter() - started
+
+    def items(self, count: int) -> list[Item]:
+        prompts = itertools.cycle(mini.PROMPTS if self.spec.name == "mini" else _PROMPTS)
+        return [Item(prompt, seed) for seed, prompt in zip(range(42, 42 + count), prompts, strict=False)]
+
+    def engine(self, tuning: Tuning | None = None) -> Engine:
+        ops, tuning = loading.choose_kernels(self.spec, self.device, tuning or self.tuning)
+        models = loading.Models(WanBackbone(self.spec, self.modules, ops, tuning), self.reward, tuning, {})
+        return Engine(self.spec, self.settings, self.diagnoser, lambda: models)
+
+    def release_memory(self) -> None:
+        """Free what an earlier contender left behind, so that it does not count towards the next one's peak."""
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

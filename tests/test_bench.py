@@ -1,0 +1,114 @@
+import json
+import sys
+from unittest import mock
+
+import pytest
+from scipy import stats
+
+from gears_bench.baselines import baseline
+from gears_bench.cli import main
+from gears_bench.commands.flops import counted_by_torch
+from gears_bench.intervals import mean_with_interval, paired
+from gears_bench.workload import Workload
+from gears_engine import Item
+from gears_engine.models.catalog import NAMED
+from gears_engine.types import Geometry
+
+
+@pytest.fixture
+def bench(tiny_wan, capfd):
+    def bench(command, *arguments):
+        small = ["--model", str(tiny_wan), "--size", "48x32", "--frames", "9", "--steps", "4", "--device", "cpu"]
+        assert main([command, *small, "--negative-prompt", "dull", *arguments, "--json"]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return bench
+
+
+@pytest.mark.parametrize(
+    ("arguments", "pflops", "parameters"),
+    [([], 51.92, 1_418_996_800), (["--model", "wan-14b", "--method", "base"], 50.52, 14_288_491_584)],
+)
+def test_flops_are_the_papers_and_torchs(capfd, arguments, pflops, parameters):
+    assert main(["flops", "--json", *arguments]) == 0
+    figures = json.loads(capfd.readouterr().out)
+    assert (figures["pflops"], figures["torch_pflops_blocks"], figures["parameters"]) == (pflops, pflops, parameters)
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_the_flop_formula_equals_torchs_counter_at_any_size(name):
+    geometry = Geometry(480, 272, 81)
+    assert NAMED[name].pass_flops(geometry) == counted_by_torch(NAMED[name], geometry)[0]
+
+
+def test_search_reports_every_part(bench):
+    figures = bench("search", "--mllm-latency", "0.5", "--mllm-searches", "1", "--warm-caches")
+    rows = figures["search"]
+    assert list(rows) == ["engine", "engine, 0.5 s MLLM, 1 prompts", "stock"]
+    assert rows["stock"]["engine_speed_up"] == pytest.approx(rows["stock"]["seconds"] / rows["engine"]["seconds"], 1e-3)
+    assert rows["engine, 0.5 s MLLM, 1 prompts"]["idle_seconds"] > 0
+    assert figures["accuracy"]["engine"]["rollout_error"] < 1e-4
+    assert figures["accuracy"]["engine"]["decode_psnr"] > 80
+    shares = [row.get("share_of_saving_percent", 0) for row in figures["ablation"].values()]
+    assert sum(shares) == pytest.approx(100, abs=1e-4 * sum(map(abs, shares)))
+    assert figures["startup"]["warm caches"]["other_seconds"] > 0
+
+
+def test_the_stock_baseline_does_the_same_passes_as_the_engine(tiny_wan):
+    with mock.patch("gears_bench.commands.search.run", return_value=0) as run:
+        main(["search", "--model", str(tiny_wan), "--size", "32x32", "--frames", "5", "--device", "cpu"])
+    workload, calls = Workload(run.call_args.args[0]), []
+    workload.modules.transformer.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
+    with baseline("stock", workload) as runner:
+        runner.search(Item("a koala"), workload.settings)
+    assert calls == [1] * 712
+
+
+def test_trace_holds_a_range_for_every_stage(bench, tmp_path):
+    bench("trace", "--out", str(tmp_path / "trace.json"))
+    names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {"text", "noise", "denoise", "decode", "score"} <= names
+
+
+@pytest.mark.parametrize(
+    ("tool", "flag"), [("nsys", "--capture-range=cudaProfilerApi"), ("ncu", "--profile-from-start")]
+)
+def test_trace_starts_itself_under_a_profiler_with_a_capture_range(bench, tmp_path, monkeypatch, tool, flag):
+    (tmp_path / tool).write_text(
+        f"#!{sys.executable}\nimport json, sys\njson.dump(sys.argv, open(sys.argv[0] + '.json', 'w'))"
+    )
+    (tmp_path / tool).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert bench("trace", "--under", tool, "--out", str(tmp_path / "out"))["trace"].endswith(f"out.{tool}-rep")
+    assert {flag, "--range-only", "--size=48x32"} <= set(json.loads((tmp_path / f"{tool}.json").read_text()))
+
+
+def test_quality_compares_rows_on_matched_seeds(bench, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a red circle\na blue square\n")
+    rows = ["--row", "one", "method=base", "--row", "same", "method=best-of-n", "population=1"]
+    rows += ["--row", "three", "method=best-of-n", "population=3", "--plot", str(tmp_path / "plot.png")]
+    table = bench(
+        "quality",
+        "--prompts",
+        str(tmp_path / "prompts.txt"),
+        "--searches",
+        "6",
+        "--reward",
+        "mini",
+        "--no-diagnosis",
+        *rows,
+    )["quality"]
+    assert [row["nfe"] for row in table.values()] == [8, 8, 24]
+    assert table["same"]["total_win_tie_loss"] == [0, 6, 0]
+    wins, _, losses = table["three"]["total_win_tie_loss"]
+    assert (wins > 0, losses) == (True, 0)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_intervals_match_scipys_t_tests():
+    first, second = [1.0, 2.5, 2.0, 4.0], [1.0, 2.0, 3.0, 1.0]
+    mean, half = mean_with_interval(first)
+    assert (mean - half, mean + half) == pytest.approx(tuple(stats.ttest_1samp(first, 0).confidence_interval()))
+    (mean, half), counts = paired(first, second)
+    assert (mean - half, mean + half) == pytest.approx(tuple(stats.ttest_rel(first, second).confidence_interval()))
+    assert counts == (2, 1, 1)
