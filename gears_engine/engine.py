@@ -89,7 +89,7 @@ class Engine:
 
         def locate() -> Callable[[], loading.Models]:
             _with_negative_prompt(chosen)
-            return loading.locate_models(spec, where, tuning or Tuning(), reward, reward_template)
+            return loading.locate_models(spec, chosen, where, speed, tuning or Tuning(), reward, reward_template)
 
         # An endpoint is checked before anything is downloaded. A local diagnoser is a model itself, so it comes after.
         load = locate() if isinstance(diagnoser, LocalDiagnoser) else lambda: locate()()
@@ -216,7 +216,7 @@ def _environment(
         "device": torch.cuda.get_device_name(backbone.device) if backbone.device.type == "cuda" else "cpu",
         "dtype": str(backbone.dtype).removeprefix("torch."),
         "versions": loading.library_versions(),
-        "revisions": models.revisions,
+        **models.record,
         "kernels": backbone.ops.chosen,
         "rejected_kernels": backbone.ops.rejected,
         "tuning": asdict(tuning),

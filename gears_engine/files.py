@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from platformdirs import user_cache_path
+
 from gears_engine.errors import CheckpointError
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("GEARS_CACHE") or user_cache_path("gears-engine")).expanduser()
 
 
 def read_json(path: Path) -> dict[str, Any]:

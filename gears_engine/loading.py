@@ -17,6 +17,7 @@ from gears_engine.models import videoalign
 from gears_engine.models.backbone import Backbone
 from gears_engine.models.catalog import ModelSpec
 from gears_engine.models.hub import fetch
+from gears_engine.models.precision import use_8_bits_where_safe
 from gears_engine.models.wan import checkpoint
 from gears_engine.models.wan.backbone import WanBackbone
 from gears_engine.settings import Settings, Tuning
@@ -39,7 +40,8 @@ class Models:
     reward: Reward
     tuning: Tuning
     """The switches in force, which may be fewer than were asked for."""
-    revisions: dict[str, str | None]
+    record: dict[str, Any]
+    """Weight revisions and the precision guard's decision."""
 
 
 def choose_device(name: str | torch.device | None, spec: ModelSpec, settings: Settings) -> torch.device:
@@ -77,14 +79,14 @@ def default_diagnoser(spec: ModelSpec, device: torch.device, url: str | None, mo
     return LocalDiagnoser(model, str(device), spare_bytes=free - transformer_bytes - _OTHER_MODELS_AND_WORK_BYTES)
 
 
-def choose_kernels(spec: ModelSpec, device: torch.device, tuning: Tuning) -> tuple[Ops, Tuning]:
+def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tuning) -> tuple[Ops, Tuning]:
     """Kernels that pass their self-test at the model's shapes, and the switches that can be honoured."""
     if tuning.attention not in ("auto", *attention.BACKENDS):
         raise InputError(f"attention must be auto or one of {', '.join(attention.BACKENDS)}, not {tuning.attention!r}")
     probe = Probe(device, default_dtype(device), spec.heads, spec.head_dim)
     try:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            ops = select(probe, tuning.attention, tuning.fused_kernels)
+        with _on(device):
+            ops = select(probe, tuning.attention, tuning.fused_kernels, eight_bit=speed != "exact")
     except KernelError as error:
         raise InputError(str(error)) from error
     if ops.rejected:
@@ -97,13 +99,15 @@ def choose_kernels(spec: ModelSpec, device: torch.device, tuning: Tuning) -> tup
 
 def locate_models(
     spec: ModelSpec,
+    settings: Settings,
     device: torch.device,
+    speed: str,
     tuning: Tuning,
     reward: Reward | str | os.PathLike[str] | None,
     reward_template: str | os.PathLike[str] | None,
 ) -> Callable[[], Models]:
     """Choose the kernels and find or download every file. Returns the function that loads the weights."""
-    ops, tuning = choose_kernels(spec, device, tuning)
+    ops, tuning = choose_kernels(spec, device, speed, tuning)
     if reward is None:
         reward = "mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE
     scorer: Reward | videoalign.VideoAlignFiles
@@ -120,13 +124,26 @@ def locate_models(
     def load() -> Models:
         dtype = default_dtype(device)
         backbone = WanBackbone(spec, checkpoint.load_modules(snapshot.folder, device, dtype), ops, tuning)
-        revisions = {"model": snapshot.revision}
+        record = {**set_speed(backbone, speed, settings), "revisions": {"model": snapshot.revision}}
         if not isinstance(scorer, videoalign.VideoAlignFiles):
-            return Models(backbone, scorer, tuning, revisions)
-        loaded = videoalign.VideoAlign.from_files(scorer, device, dtype)
-        return Models(backbone, loaded, tuning, {**revisions, "reward": scorer.revision})
+            return Models(backbone, scorer, tuning, record)
+        record["revisions"]["reward"] = scorer.revision
+        return Models(backbone, videoalign.VideoAlign.from_files(scorer, device, dtype), tuning, record)
 
     return load
+
+
+def set_speed(backbone: Backbone, speed: str, settings: Settings) -> dict[str, Any]:
+    """Put the backbone in a tier, and return what the run should record of it."""
+    if speed == "exact":
+        return {"speed": speed}
+    with _on(backbone.device):
+        return {"speed": speed, "precision": use_8_bits_where_safe(backbone, settings)}
+
+
+def _on(device: torch.device) -> torch.cuda.device:
+    """Triton and the CUDA driver launch on the thread's current device, whatever device the tensors are on."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
 def library_versions() -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 from gears_engine.errors import InputError
 from gears_engine.types import Geometry
 
-SPEEDS = ("exact",)
+SPEEDS = ("exact", "fast")
 MAX_SIDE = 2048
 MAX_FRAMES = 401
 MAX_POPULATION = 256
@@ -134,7 +134,7 @@ class Tuning:
     """One switch per optimisation. They change speed and rounding, never the method."""
 
     attention: str = "auto"
-    """flash-attn-3, cudnn, flash-attn-2, xformers or sdpa. By default the first of these that works."""
+    """flash-attn-3, hopper, cudnn, flash-attn-2, xformers or sdpa. By default the first of these that works."""
     max_batch: int | None = None
     """Candidates per step. By default as many as fill the GPU, and one on a CPU."""
     fused_kernels: bool = True

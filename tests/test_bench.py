@@ -2,6 +2,7 @@ import json
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 from scipy import stats
 
@@ -9,6 +10,7 @@ from gears_bench.baselines import baseline
 from gears_bench.cli import main
 from gears_bench.commands.flops import counted_by_torch
 from gears_bench.intervals import mean_with_interval, paired
+from gears_bench.similarity import psnr, ssim
 from gears_bench.workload import Workload
 from gears_engine import Item
 from gears_engine.models.catalog import NAMED
@@ -44,9 +46,9 @@ def test_the_flop_formula_equals_torchs_counter_at_any_size(name):
 def test_search_reports_every_part(bench):
     figures = bench("search", "--mllm-latency", "0.5", "--mllm-searches", "1", "--warm-caches")
     rows = figures["search"]
-    assert list(rows) == ["engine", "engine, 0.5 s MLLM, 1 prompts", "stock"]
-    assert rows["stock"]["engine_speed_up"] == pytest.approx(rows["stock"]["seconds"] / rows["engine"]["seconds"], 1e-3)
-    assert rows["engine, 0.5 s MLLM, 1 prompts"]["idle_seconds"] > 0
+    assert list(rows) == ["exact", "exact, 0.5 s MLLM, 1 prompts", "fast", "same-attention", "stock"]
+    assert rows["exact"]["speed_over_stock"] == pytest.approx(rows["stock"]["seconds"] / rows["exact"]["seconds"], 1e-3)
+    assert rows["exact, 0.5 s MLLM, 1 prompts"]["idle_seconds"] > 0
     assert figures["accuracy"]["engine"]["rollout_error"] < 1e-4
     assert figures["accuracy"]["engine"]["decode_psnr"] > 80
     shares = [row.get("share_of_saving_percent", 0) for row in figures["ablation"].values()]
@@ -112,3 +114,21 @@ def test_intervals_match_scipys_t_tests():
     (mean, half), counts = paired(first, second)
     assert (mean - half, mean + half) == pytest.approx(tuple(stats.ttest_rel(first, second).confidence_interval()))
     assert counts == (2, 1, 1)
+
+
+def test_fidelity_compares_a_tier_with_exact(bench, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a red circle\n")
+    arguments = "--prompts", str(tmp_path / "prompts.txt"), "--searches", "3", "--reward", "mini", "--no-diagnosis"
+    means = {name: row["mean"] for name, row in bench("fidelity", *arguments)["fast"].items()}
+    assert 20 < means["draft_psnr"] < 60
+    assert 0.8 < means["draft_ssim"] < 1
+    assert means["score_shift"] == pytest.approx(means["score"] - means["exact_score"], abs=1e-3)
+    assert means["share_of_passes"] == 1
+
+
+def test_psnr_and_ssim_match_their_closed_forms():
+    flat = np.full((2, 16, 16, 3), 100, np.uint8)
+    assert psnr(flat + 51, flat) == pytest.approx(20 * np.log10(5))
+    assert ssim(flat + 51, flat) == pytest.approx((2 * 151 * 100 + 2.55**2) / (151**2 + 100**2 + 2.55**2))
+    wave = np.tile(np.array([-3, -2, -1, 0, 1, 2, 3])[:, None, None] * 10, (1, 2, 14, 3))  # Variance 400.
+    assert ssim(100 + wave, 100 - wave) == pytest.approx((-800 + 7.65**2) / (800 + 7.65**2))

@@ -100,7 +100,7 @@ def test_optional_libraries_are_found_and_a_broken_one_is_named(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", FUSED, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [*FUSED, *selection.FP8], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize(
     "shape", [{"tokens": 14_040}, {"heads": 40, "tokens": 33, "rows": 33}, {"heads": 2, "tokens": 1}], ids=str
 )
@@ -110,7 +110,7 @@ def test_kernels_match_their_references_called_and_replayed(kernel, shape):
 
 @pytest.mark.gpu
 def test_every_kernel_is_chosen_and_one_that_goes_stale_under_replay_is_dropped(monkeypatch):
-    assert select(on_gpu()).rejected == {}
+    assert select(on_gpu(), eight_bit=True).rejected == {}
     memo = []
     stale = replace(
         norm_silu.KERNEL,

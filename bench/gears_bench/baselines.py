@@ -97,8 +97,8 @@ def baseline(name: str, workload: Workload) -> Iterator[Baseline]:
     patch: Any = nullcontext()
     if name != "stock":
         transformer, vae = _tuned_transformer(transformer, name == "tuned-8"), sixteen_bit_vae(workload)
-        # diffusers cannot find every build of FlashAttention-3, so it is handed the library that the engine uses.
-        attend = attention.kernel(workload.attention).fused
+        # diffusers cannot find every build of FlashAttention-3, so it is handed the best library directly.
+        attend = attention.kernel(workload.library).fused
         patch = mock.patch.object(transformer_wan, "dispatch_attention_fn", lambda q, k, v, **_: attend(q, k, v))
     with patch, torch.no_grad():
         yield Baseline(workload, transformer, vae, batch_branches=name != "stock")

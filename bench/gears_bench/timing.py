@@ -30,10 +30,12 @@ def time_engine(workload: Workload, engine: Engine, count: int) -> Figures:
             workload, count, lambda: passes.extend(r.nfe for r in engine.generate_many(workload.items(count)))
         )
     stages = {stage: seconds - before.get(stage, 0) for stage, seconds in engine.executor.stage_seconds().items()}
+    precision = engine.environment.get("precision")
     idle = figures["seconds"] - sum(stages.values())
     return {
         **figures,
         "attention": engine.environment["kernels"]["attention"],
+        **({"layers_kept_in_16_bits": sum(map(len, precision["kept_in_16_bits"].values()))} if precision else {}),
         "ms_per_pass": 1000 * stages["denoise"] / sum(passes),
         **{f"{stage}_seconds": stages[stage] / count for stage in _STAGES},
         "idle_seconds": idle,
@@ -72,7 +74,7 @@ def time_baseline(workload: Workload, name: str, count: int, whole: bool) -> Fig
     return {
         **figures,
         **parts,
-        "attention": "sdpa" if name == "stock" else workload.attention,
+        "attention": "sdpa" if name == "stock" else workload.library,
         "warm_up_seconds": warm_up,
     }
 
@@ -83,7 +85,7 @@ def ablation(workload: Workload) -> dict[str, Figures]:
     switches: dict[str, dict[str, object]] = {
         "torch references, SDPA": {},
         "fused kernels": {"fused_kernels": True},
-        f"{workload.attention} attention": {"attention": workload.attention},
+        "the best attention": {"attention": full.attention},
         "padding folded into one key": {"fold_padding": True},
         "output projection folded into values": {"fold_values": True},
         "first block shared by the branches": {"share_first_block": True},
@@ -94,7 +96,7 @@ def ablation(workload: Workload) -> dict[str, Figures]:
     rows: dict[str, Figures] = {}
     for label, change in switches.items():
         tuning = replace(tuning, **change)  # type: ignore[arg-type]
-        with workload.engine(tuning) as engine:
+        with workload.engine(tuning, "exact") as engine:
             rows[label] = {"ms_per_pass": _ms_per_pass(engine, *workload.items(1))}
     times = [row["ms_per_pass"] for row in rows.values()]
     for row, before in zip(list(rows.values())[1:], times, strict=False):

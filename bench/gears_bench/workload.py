@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import contextlib
+import functools
 import gc
 import itertools
 import time
@@ -18,6 +20,9 @@ from gears_engine.models.catalog import describe
 from gears_engine.models.hub import fetch
 from gears_engine.models.wan import checkpoint
 from gears_engine.models.wan.backbone import WanBackbone
+from gears_kernels import attention
+from gears_kernels.kernel import Probe
+from gears_kernels.selection import verify
 
 # Fewer text tokens make cross-attention cheaper, so stand-in texts are as long as real ones.
 _NEGATIVE_WORDS = 136
@@ -53,9 +58,9 @@ class Workload:
             self.settings = replace(self.settings, negative_prompt=" ".join(WORDS[:_NEGATIVE_WORDS]))
         self.device = loading.choose_device(arguments.device, spec, self.settings)
         self.tuning = Tuning(arguments.attention, arguments.max_batch)
+        self.speed: str = arguments.speed
         self.diagnoser = ScriptedDiagnoser()
         self.is_random = is_published(spec)
-        self.attention = loading.choose_kernels(spec, self.device, self.tuning)[0].chosen["attention"]
 
         started, dtype = time.perf_counter(), loading.default_dtype(self.device)
         if self.is_random:
@@ -67,13 +72,25 @@ class Workload:
         self.synchronize()
         self.weights_seconds = time.perf_counter() - started
 
+    @functools.cached_property
+    def library(self) -> str:
+        """The best attention that can be had without this engine."""
+        probe = Probe(self.device, loading.default_dtype(self.device), self.spec.heads, self.spec.head_dim)
+        for name in (name for name in attention.BACKENDS if name != "hopper" and self.device.type == "cuda"):
+            with contextlib.suppress(Exception):
+                verify(attention.kernel(name), probe)
+                return name
+        return "sdpa"
+
     def items(self, count: int) -> list[Item]:
         prompts = itertools.cycle(mini.PROMPTS if self.spec.name == "mini" else _PROMPTS)
         return [Item(prompt, seed) for seed, prompt in zip(range(42, 42 + count), prompts, strict=False)]
 
-    def engine(self, tuning: Tuning | None = None) -> Engine:
-        ops, tuning = loading.choose_kernels(self.spec, self.device, tuning or self.tuning)
-        models = loading.Models(WanBackbone(self.spec, self.modules, ops, tuning), self.reward, tuning, {})
+    def engine(self, tuning: Tuning | None = None, speed: str | None = None) -> Engine:
+        speed = speed or self.speed
+        ops, tuning = loading.choose_kernels(self.spec, self.device, speed, tuning or self.tuning)
+        backbone = WanBackbone(self.spec, self.modules, ops, tuning)
+        models = loading.Models(backbone, self.reward, tuning, loading.set_speed(backbone, speed, self.settings))
         return Engine(self.spec, self.settings, self.diagnoser, lambda: models)
 
     def release_memory(self) -> None:

@@ -27,10 +27,10 @@ def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> No
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("device")
-    group.add_argument("--speed", default="exact", choices=SPEEDS, help="exact: 16-bit arithmetic, no skipped work")
+    group.add_argument("--speed", default="exact", choices=SPEEDS, help="16-bit arithmetic (exact), or 8-bit (fast)")
     group.add_argument("--device", help="cuda, cuda:N or cpu (a GPU if there is one)")
     group.add_argument(
-        "--attention", default="auto", help="flash-attn-3, cudnn, flash-attn-2, xformers or sdpa (the best)"
+        "--attention", default="auto", help="flash-attn-3, hopper, cudnn, flash-attn-2, xformers or sdpa (the best)"
     )
     group.add_argument("--max-batch", type=int, metavar="N", help="candidates per step (as many as fill the GPU)")
 

@@ -2,11 +2,11 @@
 
 import ast
 import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from gears_engine.errors import CheckpointError
+from gears_engine.files import cache_folder
 
 PLACEHOLDER = "{text_prompt}"
 _TIMEOUT_SECONDS = 10
@@ -61,7 +61,7 @@ def wan_negative_prompt() -> str:
 def _download(asset: Asset) -> Path:
     import pooch
 
-    cache = Path(os.environ.get("GEARS_CACHE") or pooch.os_cache("gears-engine")).expanduser()
+    cache = cache_folder()
     name = f"{asset.file_sha256[:12]}-{asset.url.rpartition('/')[2]}"
     downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)
     logger = pooch.get_logger()

@@ -1,11 +1,12 @@
 """What the runtime needs from a video model."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.types import Geometry
 from gears_kernels.selection import Ops
 
@@ -27,6 +28,7 @@ class Backbone(Protocol):
     device: torch.device
     dtype: torch.dtype
     ops: Ops
+    block_count: int
     fps: float
     token_limit: int
     slot_bytes: int
@@ -40,7 +42,12 @@ class Backbone(Protocol):
     def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
         """Tokens, and values per token. Latents stay in this order, flattened, until they are decoded."""
 
-    def denoiser(self, geometry: Geometry, slots: int, branches: int) -> Denoiser: ...
+    def block_weights(self) -> Iterable[Tensor]: ...
+
+    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
+        """One per block, before any denoiser is made. Weights that become FP8 stay so."""
+
+    def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> Denoiser: ...
 
     def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
         """Frames as [frames, height, width, 3], nominally in -1 .. 1."""

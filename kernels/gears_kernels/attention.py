@@ -1,4 +1,4 @@
-"""Self-attention through the installed libraries. All take and return [rows, tokens, heads, head_dim]."""
+"""Self-attention through our kernel or an installed library. All take and return [rows, tokens, heads, head_dim]."""
 
 import functools
 import importlib
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gears_kernels import hopper_attention
 from gears_kernels.kernel import Kernel, Probe, opaque
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -28,12 +29,13 @@ def _imported(function: str, *modules: str) -> Attention:
     for module in modules:
         if importlib.util.find_spec(module.partition(".")[0]):
             return getattr(importlib.import_module(module), function)
-    raise ModuleNotFoundError("it is not installed", name=modules[0])
+    raise NotImplementedError("it is not installed")
 
 
 # Fastest first, as measured on an H100. FlashAttention-3's module name depends on how it was built.
 BACKENDS: dict[str, Callable[[], Attention]] = {
     "flash-attn-3": lambda: _imported("flash_attn_func", "flash_attn_interface", "fa3_fwd_interface"),
+    "hopper": lambda: hopper_attention.attend,
     "cudnn": lambda: _cudnn,
     "flash-attn-2": lambda: _imported("flash_attn_func", "flash_attn"),
     "xformers": lambda: _imported("memory_efficient_attention", "xformers.ops"),

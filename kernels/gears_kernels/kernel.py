@@ -16,7 +16,7 @@ class Probe:
     dtype: torch.dtype
     heads: int
     head_dim: int
-    tokens: int = 77
+    tokens: int = 333
     rows: int = 2
     seed: int = 0
 
@@ -43,6 +43,8 @@ class Kernel:
     fused: Callable[..., Any]
     reference: Callable[..., Any]
     example: Callable[[Probe], tuple[Any, ...]]
+    tolerance: float | None = None
+    """Relative error allowed against the reference, if not that of the probe's dtype."""
 
 
 def opaque(name: str, fused: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:

@@ -25,6 +25,14 @@ def reference(qkv: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:
 
 
 @triton.jit
+def rotate(x: tl.tensor, turn: tl.tensor) -> tl.tensor:
+    """Turn each pair of channels of `x`, [tokens, channels], by the cosine and sine at its place in `turn`."""
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    cos, sin = tl.split(tl.reshape(turn, (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
+
+
+@triton.jit
 def _qk_norm_rope(
     qkv: tl.tensor,
     weight: tl.tensor,
@@ -37,20 +45,17 @@ def _qk_norm_rope(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(1).to(tl.int64) * tokens + tl.program_id(0)
-    channel = tl.arange(0, BLOCK)
+    channel = tl.arange(0, BLOCK)[None, :]
     inside = channel < WIDTH
     queries = tl.load(qkv + token * 3 * WIDTH + channel, inside, 0.0)
     keys = tl.load(qkv + (token * 3 + 1) * WIDTH + channel, inside, 0.0)
     turn = tl.load(rope + tl.program_id(0) * HEAD_DIM + channel % HEAD_DIM)
-    cos, sin = tl.split(tl.reshape(turn, (BLOCK // 2, 2)))
 
     for part in tl.static_range(2):
         x = (keys if part else queries).to(tl.float32)
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
         x *= tl.load(weight + part * WIDTH + channel, inside, 0.0).to(tl.float32)
-        even, odd = tl.split(tl.reshape(x, (BLOCK // 2, 2)))
-        turned = tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
-        tl.store(out + (token * 2 + part) * WIDTH + channel, turned, inside)
+        tl.store(out + (token * 2 + part) * WIDTH + channel, rotate(x, turn), inside)
 
 
 def fused(qkv: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gears_kernels import fp8
 from gears_kernels._triton import tl, triton
+from gears_kernels.fp8 import store_quantised
 from gears_kernels.kernel import Kernel, Probe, opaque
 
 
@@ -24,6 +27,14 @@ def reference(
     return total.to(x.dtype), torch.addcmul(shift.unsqueeze(-2), normed, scale.unsqueeze(-2)).to(x.dtype)
 
 
+def reference_fp8(
+    x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, with the normed tokens quantised for an FP8 linear layer."""
+    total, normed = reference(x.float(), update, gate, scale, shift, eps)
+    return total.to(x.dtype), *fp8.quantise_reference(normed)
+
+
 @triton.jit
 def _residual_norm(
     x: tl.tensor,
@@ -33,6 +44,7 @@ def _residual_norm(
     shift: tl.tensor,
     total_out: tl.tensor,
     normed_out: tl.tensor,
+    sizes_out: tl.tensor,
     tokens: int,
     gate_stride: int,
     scale_stride: int,
@@ -56,23 +68,40 @@ def _residual_norm(
 
     centred = tl.where(in_width, total - tl.sum(total, 1, keep_dims=True) / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / WIDTH + eps)
-    normed *= tl.load(scale + row * scale_stride + channel, in_width)
-    tl.store(normed_out + at, normed + tl.load(shift + row * shift_stride + channel, in_width), inside)
+    normed *= tl.load(scale + row * scale_stride + channel, in_width, 0.0)
+    normed += tl.load(shift + row * shift_stride + channel, in_width, 0.0)
+    if sizes_out is None:
+        tl.store(normed_out + at, normed, inside)
+    else:
+        sizes = sizes_out + row * tokens + token
+        store_quantised(normed, normed_out + at, inside, sizes, token < tokens, tl.num_programs(1) * tokens)
+
+
+def _launch(
+    x: Tensor, update: Tensor, vectors: Sequence[Tensor], eps: float, normed: Tensor, sizes: Tensor | None
+) -> Tensor:
+    rows, tokens, width = x.shape
+    vectors = [(vector if vector.stride(-1) == 1 else vector.contiguous()).expand(rows, width) for vector in vectors]
+    total, block = x.new_empty(x.shape), triton.next_power_of_2(width)
+    tile = max(1, 2048 // block)
+    _residual_norm[triton.cdiv(tokens, tile), rows](
+        *(x.contiguous(), update.contiguous(), *vectors, total, normed, sizes),
+        *(tokens, *(vector.stride(0) for vector in vectors), eps, width, block, tile),
+        num_warps=max(4, block // 512),
+    )
+    return total
 
 
 def fused(x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    rows, tokens, width = x.shape
-    x, update = x.contiguous(), update.contiguous()
-    vectors = [(v if v.stride(-1) == 1 else v.contiguous()).expand(rows, width) for v in (gate, scale, shift)]
-    total, normed = torch.empty_like(x), torch.empty_like(x)
-    block = triton.next_power_of_2(width)
-    tile = max(1, 2048 // block)
-    _residual_norm[triton.cdiv(tokens, tile), rows](
-        *(x, update, *vectors, total, normed, tokens, *(v.stride(0) for v in vectors), eps),
-        *(width, block, tile),
-        num_warps=max(4, block // 512),
-    )
-    return total, normed
+    normed = x.new_empty(x.shape)
+    return _launch(x, update, (gate, scale, shift), eps, normed, None), normed
+
+
+def fused_fp8(
+    x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    values, sizes = fp8.empty_quantised(x)
+    return _launch(x, update, (gate, scale, shift), eps, values, sizes), values, sizes
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
@@ -82,3 +111,6 @@ def _example(probe: Probe) -> tuple[Any, ...]:
 
 
 KERNEL = Kernel("residual_norm", opaque("residual_norm", fused, reference), reference, _example)
+KERNEL_FP8 = Kernel(
+    "residual_norm_fp8", opaque("residual_norm_fp8", fused_fp8, reference_fp8), reference_fp8, _example, 0.02
+)

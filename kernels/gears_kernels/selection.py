@@ -7,12 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gears_kernels import attention, linear_gelu, norm_silu, qk_norm_rope, residual_norm, solver_step, text_attention
+from gears_kernels import (
+    attention,
+    attention_8bit,
+    fp8,
+    linear_gelu,
+    norm_silu,
+    qk_norm_rope,
+    residual_norm,
+    solver_step,
+    text_attention,
+)
 from gears_kernels._triton import INSTALLED
 from gears_kernels.kernel import Kernel, Probe
 from gears_kernels.recorder import Recorder
 
 FUSED = [module.KERNEL for module in (residual_norm, qk_norm_rope, text_attention, linear_gelu, solver_step, norm_silu)]
+
+FP8 = [residual_norm.KERNEL_FP8, fp8.QUANTISE, fp8.LINEAR, fp8.LINEAR_GELU]
 
 # Relative error. Rounding to bf16 alone gives about 0.002, and a wrong index or mask 0.1 or more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.012}
@@ -31,10 +43,17 @@ class Ops:
     linear_gelu: Callable[..., Tensor]
     solver_step: Callable[..., Tensor]
     norm_silu: Callable[..., Tensor]
+    residual_norm_fp8: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    quantise: Callable[..., tuple[Tensor, Tensor]]
+    linear_fp8: Callable[..., Tensor]
+    linear_gelu_fp8: Callable[..., tuple[Tensor, Tensor]]
+    attention_8bit: Callable[..., Tensor]
+    eight_bit: frozenset[str]
+    """Which of `attention` and `linears` may run in 8 bits."""
     chosen: dict[str, str]
     """Operation to implementation, for the run record."""
     rejected: dict[str, str]
-    """Installed kernels that failed their self-test, and why."""
+    """Kernels that should work here but failed their self-test, and why."""
 
 
 def relative_error(found: Tensor, wanted: Tensor) -> float:
@@ -48,7 +67,7 @@ def verify(kernel: Kernel, probe: Probe) -> None:
     def compare(call: Callable[[], Any], how: str) -> None:
         upcast = [_copy_as_fp32(argument) for argument in arguments]
         for found, wanted in zip(_tensors(call()), _tensors(kernel.reference(*upcast)), strict=True):
-            if not (error := relative_error(found, wanted)) <= _TOLERANCE[probe.dtype]:
+            if not (error := relative_error(found, wanted)) <= (kernel.tolerance or _TOLERANCE[probe.dtype]):
                 raise KernelError(f"{kernel.name} is off by {error:.2g} {how}")
 
     compare(lambda: kernel.fused(*arguments), "when called")
@@ -60,22 +79,38 @@ def verify(kernel: Kernel, probe: Probe) -> None:
         compare(replay, "when replayed")
 
 
-def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True) -> Ops:
-    """The fastest operations that pass on `probe`'s device. A named attention back end that fails is an error."""
+def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eight_bit: bool = False) -> Ops:
+    """The fastest operations that pass on `probe`'s device. A named attention back end that fails is an error.
+
+    A GPU without an 8-bit kernel stays in 16 bits there. A CPU imitates the 8-bit arithmetic, which is slow.
+    """
     on_gpu = probe.device.type == "cuda"
-    functions, chosen, rejected = {}, {}, {}
+    functions = {kernel.name: kernel.reference for kernel in (*FUSED, *FP8, attention_8bit.KERNEL)}
+    chosen, rejected = {}, {}
+
+    def adopt(*kernels: Kernel) -> bool:
+        for kernel in kernels:
+            try:
+                if not INSTALLED:
+                    raise KernelError("Triton is not installed")
+                verify(kernel, probe)
+            except Exception as error:  # Also a missing C compiler, or a GPU that Triton cannot target.
+                if not isinstance(error, NotImplementedError):
+                    rejected[kernel.name] = _first_line(error)
+                return False
+        functions.update({kernel.name: kernel.fused for kernel in kernels})
+        return True
+
     for kernel in FUSED:
-        functions[kernel.name], chosen[kernel.name] = kernel.reference, "torch"
-        if not (on_gpu and fuse):
-            continue
-        try:
-            if not INSTALLED:
-                raise KernelError("Triton is not installed")
-            verify(kernel, probe)
-        except Exception as error:  # Also a missing C compiler, or a GPU that Triton cannot target.
-            rejected[kernel.name] = _first_line(error)
-        else:
-            functions[kernel.name], chosen[kernel.name] = kernel.fused, "fused"
+        chosen[kernel.name] = "fused" if on_gpu and fuse and adopt(kernel) else "torch"
+
+    usable = set()
+    if eight_bit:
+        has_fp8 = on_gpu and torch.cuda.get_device_capability(probe.device) >= (8, 9)
+        for part, kernels in (("attention", [attention_8bit.KERNEL]), ("linears", FP8)):
+            works = not on_gpu or (has_fp8 and adopt(*kernels))
+            chosen[f"8-bit {part}"] = "unsupported" if not works else "fused" if on_gpu else "imitated"
+            usable |= {part} if works else set()
 
     automatic = list(attention.BACKENDS) if on_gpu else ["sdpa"]
     for backend in automatic if attention_backend == "auto" else [attention_backend]:
@@ -85,11 +120,12 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True) -> 
         except Exception as error:  # A library built for another torch can raise anything on import.
             if backend in (attention_backend, automatic[-1]):
                 raise KernelError(f"attention back end {backend} cannot be used: {_first_line(error)}") from error
-            if not isinstance(error, ModuleNotFoundError):
+            if not isinstance(error, NotImplementedError):
                 rejected[backend] = _first_line(error)
         else:
             break
-    return Ops(kernel.fused, **functions, chosen={"attention": backend, **chosen}, rejected=rejected)
+    chosen = {"attention": backend, **chosen}
+    return Ops(kernel.fused, **functions, eight_bit=frozenset(usable), chosen=chosen, rejected=rejected)
 
 
 def _copy_as_fp32(argument: Any) -> Any:

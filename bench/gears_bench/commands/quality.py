@@ -1,18 +1,16 @@
 """Score against NFE for each method, over the same prompts and seeds."""
 
 import argparse
-import itertools
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from gears_bench import output
+from gears_bench import output, trials
 from gears_engine.cli import options
 from gears_engine.cli.shell import say
 from gears_engine.errors import InputError
 from gears_engine.models.catalog import describe
-from gears_engine.result import Item
 
 ROWS: dict[str, dict[str, Any]] = {
     "one sample": {"method": "base"},
@@ -29,11 +27,7 @@ _BUDGET_SETTINGS = {"population", "keep", "budget"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompts", metavar="FILE", help="as for gears generate (mini's own 36)")
-    parser.add_argument(
-        "--searches", type=int, default=144, metavar="N", help="per row; prompts repeat with new seeds (144)"
-    )
-    parser.add_argument("--seed", type=int, default=100_000, help="of the first search (100000)")
+    trials.add_arguments(parser)
     parser.add_argument(
         "--row",
         nargs="+",
@@ -45,9 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--against", metavar="NAME", help="the row that wins are counted against (best-of-7, or the first)"
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="write score against NFE as an image")
-    output.add_arguments(parser)
-    options.add_settings(parser, model="mini")
-    options.add_engine(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -55,23 +46,15 @@ def run(arguments: argparse.Namespace) -> None:
     against = arguments.against or ("best-of-7" if "best-of-7" in rows else next(iter(rows)))
     if against not in rows:
         raise InputError(f"--against must be one of {', '.join(map(repr, rows))}")
-    if arguments.searches < 2:
-        raise InputError("a confidence interval needs at least 2 searches")
+    items = trials.items(arguments)
 
     from gears_bench.intervals import mean_with_interval, paired
     from gears_engine import Engine, mini
-    from gears_engine.prompts import read_items
     from gears_engine.search.planning import planned_cost
 
     spec = describe(arguments.model)
     for changes in rows.values():
         planned_cost(spec.settings(**{**options.settings_from(arguments), **changes}))
-    if not arguments.prompts and spec.name != "mini":
-        raise InputError("name a file of prompts with --prompts")
-    prompts = [item.prompt for item in read_items(arguments.prompts, 0)] if arguments.prompts else mini.PROMPTS
-    # Every search has a seed of its own, since searches that shared one would share their noise.
-    seeds = range(arguments.seed, arguments.seed + arguments.searches)
-    items = [Item(prompt, seed) for seed, prompt in zip(seeds, itertools.cycle(prompts), strict=False)]
 
     samples: dict[str, dict[str, list[float]]] = {}
     with Engine.from_pretrained(**options.engine_from(arguments)) as engine:

@@ -1,21 +1,23 @@
 """Time whole searches beside the diffusers baselines, in one run on one device."""
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from gears_bench import output
 from gears_engine.cli import options
 from gears_engine.cli.shell import say
 from gears_engine.errors import InputError
+from gears_engine.settings import SPEEDS
 
-PARTS = ("engine", "mllm", "stock", "tuned-16", "tuned-8", "accuracy", "ablation", "startup")
-BASELINES = PARTS[2:5]
+BASELINES = ("stock", "tuned-16", "tuned-8")
+PARTS = (*SPEEDS, "same-attention", "mllm", *BASELINES, "accuracy", "ablation", "startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_arguments(parser)
     options.add_settings(parser)
     options.add_device(parser)
+    parser.epilog = (
+        "The baselines use the best attention library installed, and the part same-attention runs exact on it."
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -62,13 +67,12 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
 
     imported = time.perf_counter()
     workload, parts = Workload(arguments), arguments.parts
-    searches: output.Figures = {}
 
     def record(label: str, row: output.Figures) -> None:
-        searches[label] = row
-        if "engine" in searches and label in BASELINES:
-            row["engine_speed_up"] = row["seconds_per_search"] / searches["engine"]["seconds_per_search"]
-        figures["search"] = searches
+        figures.setdefault("search", {})[label] = row
+        rows = figures["search"]
+        for name, each in itertools.product(sorted(rows.keys() & {"stock", "tuned-16"}), rows.values()):
+            each[f"speed_over_{name}"] = rows[name]["seconds_per_search"] / each["seconds_per_search"]
         output.save(figures, arguments)
         say(f"{label}: {row['seconds_per_search']:.2f} s per search, {row['ms_per_pass']:.2f} ms per pass")
 
@@ -91,18 +95,26 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
                 "of_which_imports": imported - started,
             }
         }
-        if "engine" in parts:
-            record("engine", timing.time_engine(workload, engine, arguments.searches))
+        if arguments.speed in parts:
+            record(arguments.speed, timing.time_engine(workload, engine, arguments.searches))
         for count in arguments.mllm_searches if "mllm" in parts else ():
             workload.diagnoser.latency = arguments.mllm_latency
             record(
-                f"engine, {arguments.mllm_latency:g} s MLLM, {count} prompts",
+                f"{arguments.speed}, {arguments.mllm_latency:g} s MLLM, {count} prompts",
                 timing.time_engine(workload, engine, count),
             )
         workload.diagnoser.latency = 0
         if "accuracy" in parts:
             figures["accuracy"] = accuracy.against_fp32(workload, engine)
 
+    others = {speed: (workload.tuning, speed) for speed in SPEEDS if speed in parts and speed != arguments.speed}
+    if "same-attention" in parts:
+        others["same-attention"] = replace(workload.tuning, attention=workload.library), "exact"
+    for label, (tuning, speed) in others.items():
+        workload.release_memory()
+        with workload.engine(tuning, speed) as engine:
+            engine.generate(*workload.items(1), method="base", steps=1)
+            record(label, timing.time_engine(workload, engine, arguments.searches))
     for name in BASELINES:
         if name in parts and (name == "stock" or workload.device.type == "cuda"):
             workload.release_memory()

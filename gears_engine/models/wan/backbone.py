@@ -1,13 +1,16 @@
 """Wan2.1 as the runtime sees it."""
 
 import html
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import ftfy
 import torch
 from torch import Tensor
 
+from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec
 from gears_engine.models.transfer import upload
 from gears_engine.models.wan.checkpoint import WanModules
@@ -27,9 +30,10 @@ class WanBackbone:
         self.device, self.dtype, self.ops = weight.device, weight.dtype, ops
         self._spec, self._tuning, self.fps = spec, tuning, spec.fps
         self._tokenizer, self._text_encoder = modules.tokenizer, modules.text_encoder
-        self._transformer = Transformer(modules.transformer, tuning)
+        self._transformer = Transformer(modules.transformer, ops, tuning)
+        self.block_count = spec.layers
         self._decoder = Decoder(modules.vae, self.dtype, self.ops)
-        self.slot_bytes = len(self._transformer.blocks) * TEXT_TOKENS * 2 * spec.width * self.dtype.itemsize
+        self.slot_bytes = spec.layers * TEXT_TOKENS * 2 * spec.width * self.dtype.itemsize
 
     def tokenize(self, prompt: str) -> tuple[int, ...]:
         cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
@@ -45,8 +49,16 @@ class WanBackbone:
     def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
         return math.prod(self._spec.grid(geometry)), self._transformer.patch_values
 
-    def denoiser(self, geometry: Geometry, slots: int, branches: int) -> WanDenoiser:
-        return WanDenoiser(self._transformer, self.ops, self._tuning, self._spec.grid(geometry), slots, branches)
+    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
+        self._transformer.set_arithmetic(arithmetic)
+
+    def block_weights(self) -> Iterator[Tensor]:
+        for field in itertools.chain(*self._transformer.blocks):
+            yield from field if isinstance(field, tuple) else [field]
+
+    def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> WanDenoiser:
+        tuning = self._tuning if compiled else replace(self._tuning, compile=False)
+        return WanDenoiser(self._transformer, tuning, self._spec.grid(geometry), slots, branches)
 
     def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
         frames, rows, columns = self._spec.grid(geometry)

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.models.catalog import TEXT_TOKENS
 from gears_engine.models.wan.transformer import Block, Text, Transformer
 from gears_engine.settings import Tuning
-from gears_kernels.selection import Ops
 from gears_kernels.text_attention import FOLDED_KEYS
 
 
@@ -26,20 +26,19 @@ class _TextRows(NamedTuple):
 
 
 def _before_text(
-    ops: Ops, block: Block, x: Tensor, update: Tensor, gate: Tensor, time: Tensor, rope: Tensor, eps: float
+    way: Arithmetic, block: Block, x: Tensor, update: Tensor, gate: Tensor, time: Tensor, rope: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Self-attention and the text query: the part of a block that no prompt enters."""
     shift, scale, attention_gate = (block.modulation[:3] + time[:, :3]).unbind(1)
-    x, normed = ops.residual_norm(x, update, gate, scale, shift, eps)
-    qkv = F.linear(normed, *block.qkv).unflatten(-1, (3, *block.qk_norm.shape[1:]))
-    attended = ops.attention(*ops.qk_norm_rope(qkv, block.qk_norm, rope, eps).unbind(2), qkv[:, :, 2])
-    update = F.linear(attended.flatten(2), *block.attention_out)
-    x, normed = ops.residual_norm(x, update, attention_gate, *block.text_norm, eps)
-    return x, F.linear(normed, *block.text_query)
+    x, normed = way.norm(x, update, gate, scale, shift, eps)
+    qkv = way.linear(normed, block.qkv).unflatten(-1, (3, *block.qk_norm.shape[1:]))
+    update = way.linear(way.attend(qkv, block.qk_norm, rope, eps).flatten(2), block.attention_out)
+    x, normed = way.norm(x, update, attention_gate, *block.text_norm, eps)
+    return x, way.linear(normed, block.text_query)
 
 
 def _from_text(
-    ops: Ops,
+    way: Arithmetic,
     block: Block,
     x: Tensor,
     query: Tensor,
@@ -51,21 +50,21 @@ def _from_text(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Cross-attention and the feed-forward."""
     shift, scale = (block.modulation[3:5] + time[:, 3:5]).unbind(1)
-    update = ops.text_attention(
+    update = way.ops.text_attention(
         query, store, text.logit_bias, text.counts, text.slots, folded[text.folded_slots], *block.text_out, eps
     )
-    x, normed = ops.residual_norm(x, update, torch.ones_like(scale), scale, shift, eps)
-    return x, F.linear(ops.linear_gelu(normed, *block.up), *block.down), block.modulation[5] + time[:, 5]
+    x, normed = way.norm(x, update, torch.ones_like(scale), scale, shift, eps)
+    return x, way.feed_forward(normed, block.up, block.down), block.modulation[5] + time[:, 5]
 
 
 class WanDenoiser:
     """Its variant says whether the positive prompts are short enough for their values to be folded."""
 
     def __init__(
-        self, model: Transformer, ops: Ops, tuning: Tuning, grid: tuple[int, int, int], slots: int, branches: int
+        self, model: Transformer, tuning: Tuning, grid: tuple[int, int, int], slots: int, branches: int
     ) -> None:
         self.variants: Sequence[Hashable] = (False, True) if tuning.fold_values and tuning.fold_padding else (False,)
-        self._model, self._ops, self._branches = model, ops, branches
+        self._model, self._branches = model, branches
         self._share_first_block = tuning.share_first_block
         self._rope = model.rope(grid)
 
@@ -94,7 +93,7 @@ class WanDenoiser:
         return texts[0].folded_values is not None
 
     def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable) -> Tensor:
-        model, ops, eps, branches = self._model, self._ops, self._model.eps, self._branches
+        model, eps, branches = self._model, self._model.eps, self._branches
         places = torch.cat([slots * branches + branch for branch in range(branches)])
         text = _TextRows(self._logit_bias, self._counts, places, slots[: len(slots) if variant else 0].clone())
 
@@ -106,12 +105,12 @@ class WanDenoiser:
         if not self._share_first_block:
             x = per_branch(x)
         update, gate = torch.zeros_like(x), time.new_zeros(len(x), x.shape[-1])
-        for block, store, folded in zip(model.blocks, self._store, self._folded, strict=True):
-            x, query = self._before_text(ops, block, x, update, gate, time[: len(x)], self._rope, eps)
+        for way, block, store, folded in zip(model.arithmetic, model.blocks, self._store, self._folded, strict=True):
+            x, query = self._before_text(way, block, x, update, gate, time[: len(x)], self._rope, eps)
             if len(x) < len(time):  # The branches were equal up to here.
                 x, query = per_branch(x), per_branch(query)
-            x, update, gate = self._from_text(ops, block, x, query, time, store, folded, text, eps)
+            x, update, gate = self._from_text(way, block, x, query, time, store, folded, text, eps)
 
         shift, scale = model.output_time[per_branch(timesteps)].unbind(1)
-        _, normed = ops.residual_norm(x, update, gate, scale, shift, eps)
+        _, normed = model.ops.residual_norm(x, update, gate, scale, shift, eps)
         return F.linear(normed, *model.patch_out).view(branches, len(latents), -1)

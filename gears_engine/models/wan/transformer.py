@@ -1,6 +1,7 @@
 """The Wan transformer's weights, arranged for inference, and all that can be computed before a rollout."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,30 +9,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gears_engine.models.arithmetic import Affine, Arithmetic, Linear, affine
 from gears_engine.models.catalog import TEXT_TOKENS
 from gears_engine.settings import Tuning
+from gears_kernels.selection import Ops
 from gears_kernels.text_attention import FOLDED_KEYS
-
-
-class Affine(NamedTuple):
-    weight: Tensor
-    bias: Tensor
 
 
 class Block(NamedTuple):
     modulation: Tensor
     """Shift, scale and gate of the self-attention, then of the feed-forward. The scales include their 1."""
-    qkv: Affine
+    qkv: Linear
     qk_norm: Tensor
-    attention_out: Affine
+    attention_out: Linear
     text_norm: Affine
-    text_query: Affine
+    text_query: Linear
     text_key_value: Affine
     text_key_gain: Tensor
     """The weights of both norms and the softmax scale, which can all move onto the keys."""
     text_out: Affine
-    up: Affine
-    down: Affine
+    up: Linear
+    down: Linear
+
+    def prepared(self, arithmetic: Arithmetic) -> "Block":
+        heavy = ("qkv", "attention_out", "text_query", "up", "down")
+        return self._replace(**{name: arithmetic.prepare(getattr(self, name)) for name in heavy})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +47,6 @@ class Text:
     """[layers, heads * FOLDED_KEYS, width]: the values after the output projection, if there are few enough."""
 
 
-def _affine(*layers: Any) -> Affine:
-    parts = [[getattr(layer, name).data for layer in layers] for name in Affine._fields]
-    return Affine(*(torch.cat(part) if len(part) > 1 else part[0] for part in parts))
-
-
 def _plus_one(table: Tensor, *rows: int) -> Tensor:
     table = table.data[0].to(torch.float32, copy=True)
     table[list(rows)] += 1
@@ -57,44 +54,50 @@ def _plus_one(table: Tensor, *rows: int) -> Tensor:
 
 
 class Transformer:
-    def __init__(self, module: Any, tuning: Tuning) -> None:
+    def __init__(self, module: Any, ops: Ops, tuning: Tuning) -> None:
         config, embedder = module.config, module.condition_embedder
         self.heads, self.head_dim, self.eps = config.num_attention_heads, config.attention_head_dim, config.eps
         self._tuning = tuning
         self.blocks = [self._block(block) for block in module.blocks]
+        self.ops, self.arithmetic = ops, [Arithmetic(ops)] * len(self.blocks)
 
         # Latents are kept in the order that the output layer writes: position in the patch, then channel.
         patch = module.patch_embedding
         self.patch_in = Affine(patch.weight.data.movedim(1, -1).flatten(1).contiguous(), patch.bias.data)
-        self.patch_out = _affine(module.proj_out)
+        self.patch_out = affine(module.proj_out)
         self.patch_values = len(self.patch_out.weight)
         self._text_in, self._text_mid = (
-            _affine(embedder.text_embedder.linear_1),
-            _affine(embedder.text_embedder.linear_2),
+            affine(embedder.text_embedder.linear_1),
+            affine(embedder.text_embedder.linear_2),
         )
 
         # Timesteps are whole numbers, so a table replaces the time embedding and keeps it independent of the batch.
         time = embedder.timesteps_proj(torch.arange(1001, device=patch.weight.device))
         time = embedder.time_embedder(time).detach()
-        projection = (tensor.float() for tensor in _affine(embedder.time_proj))
+        projection = (tensor.float() for tensor in affine(embedder.time_proj))
         self.block_time = F.linear(F.silu(time), *projection).unflatten(1, (6, -1))
         self.output_time = _plus_one(module.scale_shift_table, 1) + time[:, None]
+
+    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
+        self.arithmetic = list(arithmetic)
+        for i, way in enumerate(arithmetic):
+            self.blocks[i] = self.blocks[i].prepared(way)
 
     def _block(self, block: Any) -> Block:
         video, text = block.attn1, block.attn2
         qk_norm = torch.stack([video.norm_q.weight.data, video.norm_k.weight.data]).float()
         return Block(
             _plus_one(block.scale_shift_table, 1, 4),
-            _affine(video.to_q, video.to_k, video.to_v),
+            affine(video.to_q, video.to_k, video.to_v),
             qk_norm.view(2, self.heads, self.head_dim),
-            _affine(video.to_out[0]),
-            _affine(block.norm2),
-            _affine(text.to_q),
-            _affine(text.to_k, text.to_v),
+            affine(video.to_out[0]),
+            affine(block.norm2),
+            affine(text.to_q),
+            affine(text.to_k, text.to_v),
             text.norm_q.weight.data.float() * text.norm_k.weight.data.float() * self.head_dim**-0.5,
-            _affine(text.to_out[0]),
-            _affine(block.ffn.net[0].proj),
-            _affine(block.ffn.net[2]),
+            affine(text.to_out[0]),
+            affine(block.ffn.net[0].proj),
+            affine(block.ffn.net[2]),
         )
 
     def rope(self, grid: tuple[int, int, int]) -> Tensor:

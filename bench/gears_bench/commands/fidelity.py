@@ -1,0 +1,43 @@
+"""Compare a speed tier with exact, on the same prompts and seeds."""
+
+import argparse
+import pickle
+import tempfile
+
+from gears_bench import output, trials
+from gears_engine.cli import options
+from gears_engine.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    trials.add_arguments(parser)
+    parser.set_defaults(speed="fast")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.speed == "exact":
+        raise InputError("--speed names the tier to compare with exact")
+    items = trials.items(arguments)
+
+    from gears_bench.intervals import mean_with_interval
+    from gears_bench.similarity import compare_searches
+    from gears_engine import Engine
+
+    chosen = {**options.engine_from(arguments), "keep_candidates": True}
+    # One engine at a time fits where two would not, so the first one's videos wait on disk.
+    with tempfile.TemporaryFile() as spool:
+        with Engine.from_pretrained(**{**chosen, "speed": "exact"}) as engine:
+            for result in engine.generate_many(items):
+                pickle.dump(result, spool)
+        spool.seek(0)
+        with Engine.from_pretrained(**chosen) as engine:
+            compared = [compare_searches(result, pickle.load(spool)) for result in engine.generate_many(items)]
+
+    rows = {
+        measure: dict(
+            zip(("mean", "interval_95"), mean_with_interval([each[measure] for each in compared]), strict=True)
+        )
+        for measure in compared[0]
+    }
+    setup = {"model": arguments.model, "first_seed": arguments.seed, **engine.environment}
+    output.show({"setup": setup, "searches": len(items), arguments.speed: rows}, arguments)

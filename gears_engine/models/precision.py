@@ -1,0 +1,108 @@
+"""The precision guard: a layer runs in 8 bits only if its output stays close on the checkpoint's own activations."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gears_engine.files import cache_folder, replacing
+from gears_engine.models.arithmetic import Arithmetic, Linear, Tokens
+from gears_engine.models.backbone import Backbone
+from gears_engine.settings import Settings
+from gears_engine.solvers import Schedule
+from gears_kernels.selection import relative_error
+
+log = logging.getLogger(__name__)
+
+BUDGETS = {"attention": 0.07, "linears": 0.09}
+"""Relative error of a layer's output: about 1.7 times what Gaussian inputs give."""
+
+_PROMPTS = ("A red fox runs to the right through a snowy forest, in sharp detail", "")
+_SCHEDULE = Schedule(6, shift=1)
+_METHOD_VERSION = 1
+"""Part of the cache key. Raise it when the 8-bit arithmetic or the measurement changes."""
+
+Errors = dict[str, list[float]]
+"""For attention and linears, each block's worst error."""
+
+
+@dataclass(frozen=True)
+class _Comparing(Arithmetic):
+    """Computes in 16 bits, and notes how far 8 bits would have been off."""
+
+    worst: dict[str, float] = field(default_factory=dict)
+
+    def linear(self, tokens: Tokens, layer: Linear) -> Tensor:
+        return self._compare("linears", lambda way: way.linear(tokens, way.prepare(layer)))
+
+    def feed_forward(self, tokens: Tokens, up: Linear, down: Linear) -> Tensor:
+        return self._compare("linears", lambda way: way.feed_forward(tokens, way.prepare(up), way.prepare(down)))
+
+    def attend(self, qkv: Tensor, norm_weight: Tensor, rope: Tensor, eps: float) -> Tensor:
+        return self._compare("attention", lambda way: way.attend(qkv, norm_weight, rope, eps))
+
+    def _compare(self, part: str, compute: Any) -> Tensor:
+        wanted = compute(Arithmetic(self.ops))
+        if part in self.ops.eight_bit:
+            error = relative_error(compute(Arithmetic(self.ops, True, True)), wanted)
+            self.worst[part] = max(self.worst.get(part, 0), error if math.isfinite(error) else 1e9)
+        return wanted
+
+
+def use_8_bits_where_safe(backbone: Backbone, settings: Settings) -> dict[str, Any]:
+    """Switch the backbone's blocks to 8 bits, except those over budget. Returns the decision, for the run record."""
+    ops = backbone.ops
+    identity = [_METHOD_VERSION, ops.chosen, settings.size, settings.frames, _fingerprint(backbone.block_weights())]
+    path = cache_folder() / "precision" / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]}.json"
+    try:
+        errors: Errors = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        log.info("Checking which layers of this checkpoint can run in 8 bits")
+        errors = _measure(backbone, settings)
+        with contextlib.suppress(OSError), replacing(path) as temporary:  # A read-only home only costs time.
+            temporary.write_text(json.dumps(errors))
+
+    kept = {part: [i for i, error in enumerate(errors[part]) if error > BUDGETS[part]] for part in errors}
+    backbone.set_arithmetic(
+        [
+            Arithmetic(ops, *(part in kept and i not in kept[part] for part in ("linears", "attention")))
+            for i in range(backbone.block_count)
+        ]
+    )
+    for part in BUDGETS:
+        if part not in kept:
+            log.warning("This GPU has no 8-bit kernel for the %s, which stay in 16 bits", part)
+        elif kept[part]:
+            log.info("Keeping the %s of blocks %s in 16 bits", part, ", ".join(map(str, kept[part])))
+    return {"budgets": BUDGETS, "kept_in_16_bits": kept, "errors": errors}
+
+
+@torch.inference_mode()
+def _measure(backbone: Backbone, settings: Settings) -> Errors:
+    """Watch a short guided rollout, whose levels are spread evenly from pure noise down."""
+    blocks = [_Comparing(backbone.ops) for _ in range(backbone.block_count)]
+    backbone.set_arithmetic(blocks)
+    denoiser = backbone.denoiser(settings.geometry, slots=1, branches=2, compiled=False)
+    variant = denoiser.assign(0, [backbone.encode(backbone.tokenize(prompt)) for prompt in _PROMPTS])
+    size, slot = (
+        math.prod(backbone.latent_shape(settings.geometry)),
+        torch.zeros(1, dtype=torch.long, device=backbone.device),
+    )
+    x = torch.randn(1, size, generator=torch.Generator().manual_seed(0)).to(backbone.device)
+    for number in range(len(_SCHEDULE)):
+        (step,) = _SCHEDULE.steps("ode", number, number + 1)
+        wanted, unwanted = denoiser(x, slot + step.timestep, slot, variant).float()
+        x = step.a * x + step.b * (step.p * x + step.q * unwanted.lerp(wanted, 3))
+    return {part: [round(block.worst[part], 4) for block in blocks] for part in sorted(backbone.ops.eight_bit)}
+
+
+def _fingerprint(tensors: Iterable[Tensor]) -> list[float]:
+    """Tells checkpoints apart without moving their bytes to the host."""
+    return torch.stack([torch.linalg.vector_norm(tensor, 1, dtype=torch.float32) for tensor in tensors]).tolist()

@@ -1,0 +1,86 @@
+"""Our attention kernels against attention computed plainly in fp32."""
+
+import pytest
+import torch
+
+from gears_bench.activations import KINDS, attention_input
+from gears_kernels import attention, attention_8bit, hopper_attention, nvrtc
+from gears_kernels.kernel import Probe
+from gears_kernels.selection import relative_error, verify
+
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+
+
+def plain(q, k, v):
+    q, k, v = (x.transpose(1, 2).float() for x in (q, k, v))
+    return ((q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v).transpose(1, 2)
+
+
+@pytest.mark.parametrize(("bits", "head_dim"), hopper_attention.LAYOUTS)
+def test_the_kernel_compiles_without_spills_or_serialised_products(bits, head_dim):
+    pytest.importorskip("cuda.bindings")
+    cubin, report = nvrtc.compile_cubin("attention.cu", hopper_attention.defines(bits, head_dim, torch.bfloat16))
+    assert cubin.startswith(b"\x7fELF")
+    assert " 0 bytes spill stores" in report
+    assert "Performance Loss" not in report
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_8_bit_arithmetic_survives_hard_inputs(kind):
+    qkv = attention_input(kind, 1, 1500, 1, 128, torch.device("cpu"))
+    assert relative_error(attention_8bit.reference(qkv, None, None, 0), plain(*qkv.unbind(2))) < 0.045
+
+
+@pytest.mark.gpu
+@hopper
+@pytest.mark.parametrize("head_dim", [128, 64])
+@pytest.mark.parametrize("tokens", [1, 80, 128, 129, 1000, 4097])
+@pytest.mark.parametrize("name", ["bf16", "fp16", "8-bit"])
+def test_any_length_is_right_called_and_replayed(name, tokens, head_dim):
+    kernel = attention_8bit.KERNEL if name == "8-bit" else attention.kernel("hopper")
+    verify(
+        kernel, Probe(torch.device("cuda"), torch.float16 if name == "fp16" else torch.bfloat16, 5, head_dim, tokens, 3)
+    )
+
+
+@pytest.mark.gpu
+@hopper
+@pytest.mark.parametrize("kind", KINDS)
+def test_hard_inputs_at_full_length(kind):
+    qkv = attention_input(kind, 1, 14_040, 2, 128, torch.device("cuda"))
+    wanted = plain(*qkv.unbind(2))
+    assert relative_error(hopper_attention.attend(*qkv.unbind(2)), wanted) < 0.003
+    assert relative_error(attention_8bit.fused(qkv, None, None, 0), wanted) < 0.045
+
+
+@pytest.mark.gpu
+@hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_logits_that_climb_or_fall_by_hundreds_do_not_overflow(direction, dtype):
+    qkv = attention_input("gaussian", 1, 2000, 2, 128, torch.device("cuda")).to(dtype)
+    qkv[:, :, 0, :, 0] = 30
+    qkv[:, :, 1, :, 0] = direction * torch.linspace(-100, 100, 2000, device="cuda")[:, None]
+    assert relative_error(hopper_attention.attend(*qkv.unbind(2)), plain(*qkv.unbind(2))) < 0.004
+    eight_bit = attention_8bit.fused(qkv, None, None, 0)
+    assert relative_error(eight_bit, attention_8bit.reference(qkv, None, None, 0)) < 0.05
+
+
+@pytest.mark.gpu
+@hopper
+def test_strided_unaligned_and_unequal_inputs():
+    wide = torch.randn(3, 2, 4, 700, 131, device="cuda", dtype=torch.bfloat16).transpose(2, 3)
+    q, k, v = wide[0, :, ::2, :, 1:129], wide[1, :, :333, :, :128].contiguous(), wide[2, :, :333, :, 3:]
+    k = k.transpose(1, 2).contiguous().transpose(1, 2)
+    assert relative_error(hopper_attention.attend(q, k, v), plain(q, k, v)) < 0.004
+
+
+@pytest.mark.gpu
+@hopper
+def test_rows_past_two_billion_elements_are_right():
+    qkv = torch.randn(2800, 500, 3, 12, 128, device="cuda", dtype=torch.bfloat16)
+    assert qkv[:, :, 0].numel() > 2**31
+    wanted = plain(*qkv[-1:].unbind(2))
+    assert relative_error(hopper_attention.attend(*qkv.unbind(2))[-1:], wanted) < 0.004
+    assert relative_error(attention_8bit.fused(qkv, None, None, 0)[-1:], wanted) < 0.045

@@ -1,0 +1,83 @@
+"""The 8-bit tier and its guard. On a CPU the references imitate the kernels' arithmetic."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+from gears_engine.models import precision
+from gears_kernels import fp8
+from gears_kernels.selection import relative_error
+from tests.support.plugins import same_result
+
+
+def planted(tiny_wan, folder, change):
+    path = shutil.copytree(tiny_wan, folder) / "transformer" / "diffusion_pytorch_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+    return folder
+
+
+def outlier_keys(tensors):
+    """Two huge key channels that the queries ignore: they use up INT8's range and carry nothing."""
+    tensors["blocks.1.attn1.norm_k.weight"][:2] *= 500
+    tensors["blocks.1.attn1.norm_q.weight"][:2] = 0
+    tensors["blocks.1.attn1.norm_q.weight"] *= 3
+
+
+def cancelling_weights(tensors):
+    """Two hidden units whose large outputs all but cancel, which three mantissa bits cannot follow."""
+    for name in ("weight", "bias"):
+        tensors[f"blocks.0.ffn.net.0.proj.{name}"][1] = 1.01 * tensors[f"blocks.0.ffn.net.0.proj.{name}"][0]
+    tensors["blocks.0.ffn.net.2.weight"][:, :2] = torch.tensor([20.0, -20.0])
+
+
+def test_fp8_layers_are_close_for_tokens_of_any_size_with_outlier_channels():
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(64, 512), torch.randn(256, 512) / 512**0.5, torch.zeros(256)
+    x[:, 7] *= 60
+    x *= torch.logspace(-4, 4, 64)[:, None]
+    tokens, layer, wanted = fp8.quantise_reference(x), fp8.Fp8Affine.of(weight, bias), F.linear(x, weight)
+    hidden, scales = fp8.linear_gelu_reference(*tokens, *layer)
+    assert max(map(relative_error, fp8.linear_reference(*tokens, *layer), wanted)) < 0.05
+    assert max(map(relative_error, hidden.float() * scales.T, F.gelu(wanted, approximate="tanh"))) < 0.06
+
+
+def test_fast_is_close_to_exact_and_keeps_nothing_of_a_healthy_checkpoint(open_engine):
+    exact, fast = open_engine(method="base"), open_engine(method="base", speed="fast")
+    assert fast.environment["precision"]["kept_in_16_bits"] == {"attention": [], "linears": []}
+    wanted = exact.generate("a koala").video.astype(int)
+    distance, unrelated = (
+        np.abs(r.video - wanted).mean() for r in (fast.generate("a koala"), exact.generate("a koala", seed=1))
+    )
+    assert 0 < distance < 0.15 * unrelated
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [(outlier_keys, {"attention": [1], "linears": []}), (cancelling_weights, {"attention": [], "linears": [0]})],
+)
+def test_a_planted_outlier_layer_is_kept_in_16_bits(open_engine, tiny_wan, tmp_path, change, kept):
+    engine = open_engine(planted(tiny_wan, tmp_path / "model", change), speed="fast")
+    assert engine.environment["precision"]["kept_in_16_bits"] == kept
+    in_force = [(way.attention_8bit, way.fp8_linears) for way in engine.executor.backbone._transformer.arithmetic]
+    assert in_force == [(i not in kept["attention"], i not in kept["linears"]) for i in range(2)]
+
+
+def test_the_decision_is_cached_and_a_damaged_or_unwritable_cache_only_costs_time(open_engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("GEARS_CACHE", str(tmp_path))
+    measured, measure = [], precision._measure
+    monkeypatch.setattr(precision, "_measure", lambda *given: measured.append(1) or measure(*given))
+    first, second = (open_engine(speed="fast", method="base") for _ in range(2))
+    assert (len(measured), first.environment) == (1, second.environment)
+    assert same_result(first.generate("a koala"), second.generate("a koala"))
+    (entry,) = tmp_path.rglob("*.json")
+    entry.write_text('{"atten')
+    assert open_engine(speed="fast").environment["precision"] == first.environment["precision"]
+    monkeypatch.setenv("GEARS_CACHE", str(entry))
+    assert open_engine(speed="fast").environment["precision"] == first.environment["precision"]
+    assert len(measured) == 3
