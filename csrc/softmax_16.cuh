@@ -1,21 +1,16 @@
 // The arithmetic of 16-bit attention. Element i of an accumulator is in the thread's row i / 2 % 2.
 #pragma once
 
-#if FP16
-#define TYPES ".f32.f16.f16"
-#else
-#define TYPES ".f32.bf16.bf16"
-#endif
-DEFINE_MMA(multiply_keys, "m64n128k16" TYPES, float, "f", 64, ", 1, 1, 0")
+DEFINE_MMA(multiply_keys, "m64n128k16" TYPES_16, REGISTERS, float, "f", 64, ", 1, 1, 0")
+DEFINE_MMA(multiply_keys, "m64n128k16" TYPES_16, SHARED, float, "f", 64, ", 1, 1, 0, 0")
 #if HEAD_DIM == 128
-DEFINE_MMA(multiply_values, "m64n128k16" TYPES, float, "f", 64, ", 1, 1, 1")
+DEFINE_MMA(multiply_values, "m64n128k16" TYPES_16, REGISTERS, float, "f", 64, ", 1, 1, 1")
 #else
-DEFINE_MMA(multiply_values, "m64n64k16" TYPES, float, "f", 32, ", 1, 1, 1")
+DEFINE_MMA(multiply_values, "m64n64k16" TYPES_16, REGISTERS, float, "f", 32, ", 1, 1, 1")
 #endif
 
 using Logit = float;
-#define ABSENT __int_as_float(0xff800000)
-constexpr bool VALUES_TRANSPOSED = false, ONE_PRODUCT_AT_A_TIME = CONSUMERS == 3;
+constexpr bool VALUES_TRANSPOSED = false;
 constexpr int SLOT_SUFFIX_BYTES = 0;
 
 DEVICE void fill_slot_suffix(char*) {}
@@ -30,7 +25,11 @@ struct Softmax {
 
   DEVICE Softmax(float logit_scale, const float*, const float2*, int, int, int, int) : scale(logit_scale) {}
 
-  DEVICE void weigh(float (&x)[KEYS / 2], int tile) {
+  // Turns logits into weights, in place. Of the FIRST tile, only `present` keys exist.
+  template <bool FIRST>
+  DEVICE void weigh(float (&x)[KEYS / 2], int present) {
+    UNROLL for (int i = 0; i < KEYS / 2; i++)
+      if (FIRST && i / 4 * 8 + i % 2 >= present - (int)threadIdx.x % 4 * 2) x[i] = MINUS_INFINITY;
     // As integers, positive floats keep their order and negative ones stay below them. Integers have a three-way max.
     int top[2] = {};
     UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
@@ -39,12 +38,16 @@ struct Softmax {
       x[i + 1] = fmaf(x[i + 1], scale, -reference[r]);
       top[r] = max(top[r], max(__float_as_int(x[i]), __float_as_int(x[i + 1])));
     }
-    if (__any_sync(~0u, tile == 0 || max(top[0], top[1]) > __float_as_int(HEADROOM))) move_reference(x, tile == 0);
-    UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
-      const float low = exp2_fast(x[i]), high = exp2_fast(x[i + 1]);
-      sum[i / 2 % 2] += low + high;
-      weights[i / 2] = pack_16_bit<FP16>(low, high);
+    if (FIRST || __any_sync(~0u, max(top[0], top[1]) > __float_as_int(HEADROOM))) move_reference(x, FIRST);
+    UNROLL for (int i = 0; i < KEYS / 2; i++) {
+      x[i] = exp2_fast(x[i]);
+      sum[i / 2 % 2] += x[i];
+      pin(x[i]);  // Keeps this ahead of the wait for the values.
     }
+  }
+
+  DEVICE void pack(const float (&x)[KEYS / 2]) {
+    UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i] = pack_16_bit<FP16>(x[2 * i], x[2 * i + 1]);
   }
 
   DEVICE void move_reference(float (&x)[KEYS / 2], bool first) {
@@ -57,6 +60,8 @@ struct Softmax {
       sum[r] *= fade[r];
     }
     UNROLL for (int i = 0; i < KEYS / 2; i++) x[i] -= rise[i / 2 % 2];
+    if (first) return;
+    wait_values();
     UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) out[i] *= fade[i / 2 % 2];
   }
 
@@ -70,10 +75,7 @@ struct Softmax {
     mma_commit();
   }
 
-  template <int LATER>
-  DEVICE void wait_values() {
-    mma_wait<LATER>(out);
-  }
+  DEVICE void wait_values() { mma_wait<0>(out); }
 
   DEVICE void collect() {}
 

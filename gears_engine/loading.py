@@ -93,7 +93,7 @@ def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tu
         log.warning("Running without %s: %s", ", ".join(ops.rejected), "; ".join(dict.fromkeys(ops.rejected.values())))
     # torch.compile needs Triton and a C compiler, which the failure of the simplest kernel puts in doubt.
     on_gpu = device.type == "cuda"
-    compiles = tuning.compile and on_gpu and "residual_norm" not in ops.rejected
+    compiles = tuning.compile and on_gpu and "portable residual_norm" not in ops.rejected
     return ops, replace(tuning, compile=compiles, graphs=tuning.graphs and on_gpu)
 
 

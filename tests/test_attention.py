@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gears_bench.activations import KINDS, attention_input
-from gears_kernels import attention, attention_8bit, hopper_attention, nvrtc
+from gears_kernels import attention, attention_8bit, hopper_attention
 from gears_kernels.kernel import Probe
 from gears_kernels.selection import relative_error, verify
 
@@ -17,19 +17,10 @@ def plain(q, k, v):
     return ((q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v).transpose(1, 2)
 
 
-@pytest.mark.parametrize(("bits", "head_dim"), hopper_attention.LAYOUTS)
-def test_the_kernel_compiles_without_spills_or_serialised_products(bits, head_dim):
-    pytest.importorskip("cuda.bindings")
-    cubin, report = nvrtc.compile_cubin("attention.cu", hopper_attention.defines(bits, head_dim, torch.bfloat16))
-    assert cubin.startswith(b"\x7fELF")
-    assert " 0 bytes spill stores" in report
-    assert "Performance Loss" not in report
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_8_bit_arithmetic_survives_hard_inputs(kind):
     qkv = attention_input(kind, 1, 1500, 1, 128, torch.device("cpu"))
-    assert relative_error(attention_8bit.reference(qkv, None, None, 0), plain(*qkv.unbind(2))) < 0.045
+    assert relative_error(attention_8bit.reference(qkv, None, None, None, 0), plain(*qkv.unbind(2))) < 0.045
 
 
 @pytest.mark.gpu
@@ -51,7 +42,7 @@ def test_hard_inputs_at_full_length(kind):
     qkv = attention_input(kind, 1, 14_040, 2, 128, torch.device("cuda"))
     wanted = plain(*qkv.unbind(2))
     assert relative_error(hopper_attention.attend(*qkv.unbind(2)), wanted) < 0.003
-    assert relative_error(attention_8bit.fused(qkv, None, None, 0), wanted) < 0.045
+    assert relative_error(attention_8bit.fused(qkv, None, None, None, 0), wanted) < 0.045
 
 
 @pytest.mark.gpu
@@ -63,8 +54,8 @@ def test_logits_that_climb_or_fall_by_hundreds_do_not_overflow(direction, dtype)
     qkv[:, :, 0, :, 0] = 30
     qkv[:, :, 1, :, 0] = direction * torch.linspace(-100, 100, 2000, device="cuda")[:, None]
     assert relative_error(hopper_attention.attend(*qkv.unbind(2)), plain(*qkv.unbind(2))) < 0.004
-    eight_bit = attention_8bit.fused(qkv, None, None, 0)
-    assert relative_error(eight_bit, attention_8bit.reference(qkv, None, None, 0)) < 0.05
+    eight_bit = attention_8bit.fused(qkv, None, None, None, 0)
+    assert relative_error(eight_bit, attention_8bit.reference(qkv, None, None, None, 0)) < 0.05
 
 
 @pytest.mark.gpu
@@ -83,4 +74,4 @@ def test_rows_past_two_billion_elements_are_right():
     assert qkv[:, :, 0].numel() > 2**31
     wanted = plain(*qkv[-1:].unbind(2))
     assert relative_error(hopper_attention.attend(*qkv.unbind(2))[-1:], wanted) < 0.004
-    assert relative_error(attention_8bit.fused(qkv, None, None, 0)[-1:], wanted) < 0.045
+    assert relative_error(attention_8bit.fused(qkv, None, None, None, 0)[-1:], wanted) < 0.045

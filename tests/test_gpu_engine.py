@@ -33,7 +33,7 @@ def distance(first, second):
 def test_the_tuned_path_is_in_force(engine):
     assert engine.environment["rejected_kernels"] == {}
     assert [engine.environment["tuning"][name] for name in ("compile", "graphs")] == [True, True]
-    assert set(engine.environment["kernels"].values()) <= {"fused", "flash-attn-3", "hopper", "cudnn"}
+    assert set(engine.environment["kernels"].values()) <= {"portable", "flash-attn-3", "hopper", "cudnn"}
 
 
 @pytest.mark.parametrize("prompt", ["a koala", LONG], ids=["short", "long"])

@@ -1,6 +1,9 @@
 """Kernels against their references: on a GPU, or through Triton's interpreter."""
 
+import contextlib
+import itertools
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,12 +13,32 @@ import torch
 import torch.nn.functional as F
 from scipy import stats
 
-from gears_kernels import attention, norm_silu, qk_norm_rope, residual_norm, selection, text_attention
+from gears_kernels import (
+    attention,
+    fp8,
+    hopper_attention,
+    hopper_linear,
+    linear,
+    norm_silu,
+    nvrtc,
+    qk_norm_rope,
+    residual_norm,
+    selection,
+    text_attention,
+)
 from gears_kernels.kernel import Probe
-from gears_kernels.selection import FUSED, KernelError, relative_error, select, verify
+from gears_kernels.selection import PORTABLE, KernelError, relative_error, select, verify
 from gears_kernels.solver_step import keyed_noise, philox
 
 CPU = Probe(torch.device("cpu"), torch.float32, heads=3, head_dim=32)
+
+
+@contextlib.contextmanager
+def skipped_if_unsupported():
+    try:
+        yield
+    except NotImplementedError as error:
+        pytest.skip(str(error))
 
 
 def on_gpu(heads=12, head_dim=128, dtype=torch.bfloat16, **shape):
@@ -46,13 +69,27 @@ def test_keyed_noise_is_normal_and_independent_between_keys_steps_and_elements()
     assert torch.equal(keyed_noise(torch.tensor([1]), torch.tensor([0]), 7)[0], noise[1, :7])
 
 
+def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumulator_spilled():
+    pytest.importorskip("cuda.bindings")
+    linears = itertools.product((16, 8), hopper_linear.Epilogue, hopper_linear.LAYOUTS, [torch.bfloat16])
+    for file, defines in (
+        *(("attention.cu", hopper_attention.defines(*shape, torch.float16)) for shape in hopper_attention.LAYOUTS),
+        *(("linear.cu", hopper_linear.defines(*choice)) for choice in linears),
+        ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128}),
+    ):
+        cubin, report = nvrtc.compile_cubin(file, defines)
+        assert cubin.startswith(b"\x7fELF")
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 256, defines
+        assert "Performance Loss" not in report, defines
+
+
 def test_triton_kernels_match_their_references_in_the_interpreter():
     pytest.importorskip("triton")
     program = """
 import torch
-from gears_kernels.selection import FUSED, Probe, verify
-for kernel in FUSED:
-    if kernel.name != "linear_gelu":  # cuBLAS, not Triton.
+from gears_kernels.selection import PORTABLE, Probe, verify
+for kernel in PORTABLE:
+    if "linear" not in kernel.name:  # cuBLAS, not Triton.
         for heads, head_dim, tokens, rows in (3, 32, 77, 2), (1, 128, 1, 1), (2, 16, 65, 3):
             verify(kernel, Probe(torch.device("cpu"), torch.float32, heads, head_dim, tokens, rows))
 """
@@ -100,12 +137,14 @@ def test_optional_libraries_are_found_and_a_broken_one_is_named(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [*FUSED, *selection.FP8], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [*PORTABLE, *selection.HOPPER, fp8.KERNEL], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["16-bit", "fp8"])
 @pytest.mark.parametrize(
     "shape", [{"tokens": 14_040}, {"heads": 40, "tokens": 33, "rows": 33}, {"heads": 2, "tokens": 1}], ids=str
 )
-def test_kernels_match_their_references_called_and_replayed(kernel, shape):
-    verify(kernel, on_gpu(**shape))
+def test_kernels_match_their_references_called_and_replayed(kernel, shape, in_fp8):
+    with skipped_if_unsupported():
+        verify(kernel, on_gpu(**shape, fp8=in_fp8))
 
 
 @pytest.mark.gpu
@@ -116,10 +155,10 @@ def test_every_kernel_is_chosen_and_one_that_goes_stale_under_replay_is_dropped(
         norm_silu.KERNEL,
         fused=lambda *given: memo[0].clone() if memo else memo.append(norm_silu.fused(*given).clone()) or memo[0],
     )
-    monkeypatch.setattr(selection, "FUSED", [stale if kernel is norm_silu.KERNEL else kernel for kernel in FUSED])
+    monkeypatch.setattr(selection, "PORTABLE", [stale if kernel is norm_silu.KERNEL else kernel for kernel in PORTABLE])
     ops = select(on_gpu())
     assert (ops.norm_silu, ops.chosen["norm_silu"]) == (norm_silu.reference, "torch")
-    assert "when replayed" in ops.rejected["norm_silu"]
+    assert "when replayed" in ops.rejected["portable norm_silu"]
 
 
 @pytest.mark.gpu
@@ -134,18 +173,40 @@ def test_rows_past_two_billion_elements_are_right():
         assert relative_error(found[-1:], wanted) < 0.012
 
     assert_last_row(
-        residual_norm.fused(x, x, vector, vector, vector, 1e-6)[1],
-        residual_norm.reference(last, last, vector, vector, vector, 1e-6)[1],
+        residual_norm.fused(x, None, None, vector, vector, 1e-6, False)[0],
+        F.layer_norm(last, [width], vector, vector, 1e-6),
     )
     assert_last_row(
         norm_silu.fused(x, vector, None, 40 * vector, torch.empty_like(x), False),
         F.silu(F.normalize(last + vector, dim=-1) * 40 * vector),
     )
+    values, sizes = fp8.fused(x)
+    assert relative_error(values[-1:].float() * sizes[0, -1:, :, None], last) < 0.03
 
     qkv = x.view(rows, -1, 3, 12, 128)
     norm_and_rope = probe.floats(2, 12, 128), probe.floats(qkv.shape[1], 128), 1e-6
     assert_last_row(qk_norm_rope.fused(qkv, *norm_and_rope), qk_norm_rope.reference(qkv[-1:].float(), *norm_and_rope))
 
-    _, store, bias, counts, slots, folded, *output = text_attention.KERNEL.example(on_gpu(rows=rows))
-    found = text_attention.fused(x, store, bias, counts, slots, folded[:0], *output)
-    assert_last_row(found, text_attention.reference(x[-1:], store, bias, counts, slots[-1:], folded[:0], *output))
+    *store, slots, _, eps = text_attention.KERNEL.example(on_gpu(rows=rows))[2:]
+    squares = sizes[1, ..., None].square()
+    assert_last_row(
+        text_attention.fused(x, squares, *store, slots, 0, eps)[1],
+        text_attention.reference(x[-1:], squares[-1:], *store, slots[-1:], 0, eps)[1],
+    )
+
+    layer = linear.Layer(probe.values(width, width, std=width**-0.5), probe.values(width))
+    with skipped_if_unsupported():
+        assert_last_row(hopper_linear.fused(x, None, *layer, 1)[0], F.linear(x[-1:], *layer[:2]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [64, 384, 8960])
+@pytest.mark.parametrize("tokens", [1, 80, 333])
+def test_rows_with_weights_of_their_own_and_deep_layers(depth, tokens):
+    probe = on_gpu()
+    stream, x = probe.values(3, tokens, 1536), probe.values(3, tokens, 2 * depth)[..., ::2]
+    for layer in (linear.Layer(probe.values(*shape, depth, std=depth**-0.5), None) for shape in ((3, 1536), (1536,))):
+        wanted = stream.float() + x.float() @ layer.weight.float().mT
+        with skipped_if_unsupported():
+            hopper_linear.add_fused(stream, 0, None, x, None, *layer)
+        assert relative_error(stream, wanted) < 0.004

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from gears_engine.models import precision
-from gears_kernels import fp8
+from gears_kernels import fp8, hopper_linear, linear
+from gears_kernels.linear import Layer
 from gears_kernels.selection import relative_error
 from tests.support.plugins import same_result
 
@@ -41,10 +42,11 @@ def test_fp8_layers_are_close_for_tokens_of_any_size_with_outlier_channels():
     x, weight, bias = torch.randn(64, 512), torch.randn(256, 512) / 512**0.5, torch.zeros(256)
     x[:, 7] *= 60
     x *= torch.logspace(-4, 4, 64)[:, None]
-    tokens, layer, wanted = fp8.quantise_reference(x), fp8.Fp8Affine.of(weight, bias), F.linear(x, weight)
-    hidden, scales = fp8.linear_gelu_reference(*tokens, *layer)
-    assert max(map(relative_error, fp8.linear_reference(*tokens, *layer), wanted)) < 0.05
-    assert max(map(relative_error, hidden.float() * scales.T, F.gelu(wanted, approximate="tanh"))) < 0.06
+    tokens, layer, wanted = fp8.reference(x), Layer(weight, bias).in_fp8(), F.linear(x, weight)
+    assert max(map(relative_error, linear.reference(*tokens, *layer, 0)[0], wanted)) < 0.05
+    for with_gelu in (linear.gelu_reference, hopper_linear.gelu_reference):
+        hidden, sizes = with_gelu(*tokens, *layer)
+        assert max(map(relative_error, hidden.float() * sizes[:1].T, F.gelu(wanted, approximate="tanh"))) < 0.06
 
 
 def test_fast_is_close_to_exact_and_keeps_nothing_of_a_healthy_checkpoint(open_engine):

@@ -110,11 +110,17 @@ def test_an_edit_uses_the_edit_sampler_and_the_next_rollout_the_plain_one(loop, 
 
 
 def test_a_certain_route_is_diagnosed_while_the_last_draft_still_runs():
+    diagnosed = asyncio.Event()
+
     class SlowLastDraft(Scripted):
         async def rollout(self, rollout):
-            while rollout.name == "c5" and not self.cases:
-                await asyncio.sleep(0)
+            if rollout.name == "c5":
+                await diagnosed.wait()
             return await super().rollout(rollout)
+
+        async def diagnose(self, case):
+            diagnosed.set()
+            return await super().diagnose(case)
 
     executor = SlowLastDraft(SCORES)
     ctx, _ = search(executor)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from gears_kernels import (
     attention_8bit,
     fp8,
     hopper_attention,
-    linear_gelu,
+    hopper_linear,
+    linear,
     norm_silu,
     qk_norm_rope,
     residual_norm,
@@ -47,31 +48,39 @@ def attention_cases(probe: Probe) -> Iterator[Case]:
     peers = {name: library(name, q, k, v) for name in attention.BACKENDS if name not in ("hopper", "sdpa")}
     yield Case(f"16-bit attention, {shape}", library("hopper", q, k, v), peers, flops)
 
-    q8, k8, v8, *scales = attention_8bit.quantise(qkv, None, None, 0)
+    q8, k8, v8, *scales = attention_8bit.quantise(qkv, None, None, None, 0)
     peers = {"flash-attn-3 in FP8": library("flash-attn-3", *qkv.to(fp8.E4M3).unbind(2))}
     ours = functools.partial(hopper_attention.run, q8, k8, v8, qkv.dtype, (scales[0], scales[1]))
     yield Case(f"8-bit attention, {shape}", ours, peers, flops, bits=8)
 
 
-def block_cases(probe: Probe, ffn_width: int) -> Iterator[Case]:
+def block_cases(probe: Probe) -> Iterator[Case]:
     tokens, size = probe.rows * probe.tokens, probe.dtype.itemsize
     activation = tokens * probe.width * size
 
-    def against_compiled(kernel: Kernel, moved: float, example: tuple[Any, ...] | None = None) -> Case:
+    def against_compiled(
+        kernel: Kernel, moved: float, example: tuple[Any, ...] | None = None, suffix: str = ""
+    ) -> Case:
         arguments, compiled = example or kernel.example(probe), torch.compile(kernel.reference, dynamic=False)
         return Case(
-            kernel.name, lambda: kernel.fused(*arguments), {"torch.compile": lambda: compiled(*arguments)}, bytes=moved
+            kernel.name + suffix,
+            lambda: kernel.fused(*arguments),
+            {"torch.compile": lambda: compiled(*arguments)},
+            bytes=moved,
         )
 
-    yield against_compiled(residual_norm.KERNEL, 4 * activation)
-    yield against_compiled(residual_norm.KERNEL_FP8, 3.5 * activation)
+    for bits in (16, 8):
+        x, _, _, *rest = residual_norm.KERNEL.example(replace(probe, fp8=bits == 8))
+        yield against_compiled(
+            residual_norm.KERNEL, (1 + bits / 16) * activation, (x, None, None, *rest), f" to {bits} bits"
+        )
     yield against_compiled(qk_norm_rope.KERNEL, 4 * activation)
-    yield against_compiled(fp8.QUANTISE, 1.5 * activation)
+    yield against_compiled(fp8.KERNEL, 1.5 * activation)
     rotated = attention_8bit.KERNEL.example(probe)
     yield Case(
         "norm, RoPE and 8-bit attention inputs", lambda: attention_8bit.quantise(*rotated), bytes=4.5 * activation
     )
-    pixels = probe.values(3, 12 * 480 * 832, 96)
+    pixels = probe.values(3, 12 * 480, 832, 96)
     yield against_compiled(
         norm_silu.KERNEL,
         4 * pixels[0].nbytes,
@@ -85,29 +94,47 @@ def block_cases(probe: Probe, ffn_width: int) -> Iterator[Case]:
         bytes=tokens * 64 * (16 + 2 * size),
     )
 
-    query, store, *rest = text = text_attention.KERNEL.example(probe)
-    weight, bias = rest[-3:-1]
+    query, _, store, *_ = text = text_attention.KERNEL.example(probe)
     keys, values = probe.values(2, probe.rows, 512, probe.heads, probe.head_dim)
 
     def all_512_keys() -> torch.Tensor:
-        normed = F.rms_norm(query, query.shape[-1:]).unflatten(-1, store.shape[-2:])
-        return F.linear(attention.reference(normed, keys, values).flatten(2), weight, bias)
+        return attention.reference(F.rms_norm(query, query.shape[-1:]).unflatten(-1, store.shape[-2:]), keys, values)
 
-    folded_share = probe.heads * text_attention.FOLDED_KEYS / probe.width
-    flops = tokens * probe.width**2 * (1 + folded_share)
-    yield Case(
-        "text_attention", lambda: text_attention.fused(*text), {"SDPA on 512 keys": all_512_keys}, flops, 2 * activation
-    )
+    moved = activation * (1.5 + 0.5 * text_attention.FOLDED_KEYS / probe.head_dim)
+    yield Case("text_attention", lambda: text_attention.fused(*text), {"SDPA on 512 keys": all_512_keys}, bytes=moved)
 
-    x, up = probe.values(tokens, probe.width), (probe.values(ffn_width, probe.width, std=0.03), probe.values(ffn_width))
-    flops = 2 * tokens * probe.width * ffn_width
-    yield Case(
-        "linear_gelu",
-        lambda: linear_gelu.fused(x, *up),
-        {"cuBLAS, then GELU": lambda: linear_gelu.reference(x, *up)},
-        flops,
+
+def linear_cases(probe: Probe, ffn_width: int, bits: int) -> Iterator[Case]:
+    """The peers do the same work: cuBLAS, then whatever our epilogue does."""
+    width = probe.width
+
+    def case(name: str, depth: int, outputs: int, ours: Callable[..., Any], peer: Callable[..., Any]) -> Case:
+        x = probe.values(probe.rows, probe.tokens, depth)
+        layer = linear.Layer(probe.values(outputs, depth, std=depth**-0.5), probe.values(outputs))
+        given = (*fp8.reference(x), *layer.in_fp8()) if bits == 8 else (x, None, *layer)
+        return Case(
+            f"{bits}-bit {name}",
+            lambda: ours(*given),
+            {"cuBLAS": lambda: peer(*given)},
+            2 * x.numel() * outputs,
+            bits=bits,
+        )
+
+    stream, gate = probe.values(probe.rows, probe.tokens, width), probe.floats(probe.rows, width) / 100
+    add = functools.partial(hopper_linear.add_fused, stream, 0, gate)
+    add_after = torch.compile(lambda out: stream.addcmul_(out, gate[:, None]), dynamic=False)
+
+    def library_add(*given: Any) -> None:
+        add_after(linear.library(*given, parts=0)[0])  # type: ignore[misc]
+
+    parts = 3 if bits == 8 else 0
+    yield case(
+        "QKV projection",
+        width,
+        3 * width,
+        functools.partial(hopper_linear.fused, parts=parts),
+        functools.partial(linear.library, parts=parts),
     )
-    eight = *fp8.quantise_reference(x), *fp8.Fp8Affine.of(*up)
-    after = torch.compile(lambda y: fp8.quantise_reference(F.gelu(y, approximate="tanh")), dynamic=False)
-    peers: dict[str, Call] = {"scaled_mm, then compiled GELU and cast": lambda: after(fp8.linear_fused(*eight))}
-    yield Case("linear_gelu_fp8", lambda: fp8.linear_gelu_fused(*eight), peers, flops, bits=8)
+    yield case("attention output, added", width, width, add, library_add)
+    yield case("feed-forward up, GELU", width, ffn_width, hopper_linear.gelu_fused, linear.gelu_library)
+    yield case("feed-forward down, added", ffn_width, width, add, library_add)

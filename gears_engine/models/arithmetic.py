@@ -4,27 +4,35 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gears_kernels.fp8 import Fp8Affine
+from gears_kernels.linear import Layer, product
 from gears_kernels.selection import Ops
 
 
-class Affine(NamedTuple):
-    weight: Tensor
-    bias: Tensor
+def layer_of(*modules: Any) -> Layer:
+    """The weights of some linear modules, as one layer whose output is theirs side by side."""
+    weights, biases = ([getattr(module, name).data for module in modules] for name in ("weight", "bias"))
+    return Layer(weights[0], biases[0]) if len(modules) == 1 else Layer(torch.cat(weights), torch.cat(biases))
 
 
-def affine(*layers: Any) -> Affine:
-    """The weights of some modules, as one layer whose output is theirs side by side."""
-    parts = [[getattr(layer, name).data for layer in layers] for name in Affine._fields]
-    return Affine(*(torch.cat(part) if len(part) > 1 else part[0] for part in parts))
+def apply(layer: Layer, x: Tensor) -> Tensor:
+    """A 16-bit layer through torch, for the light ones."""
+    return product(x, None, layer.weight, layer.bias, None)
 
 
-Linear = Affine | Fp8Affine
-Tokens = Any
-"""A tensor or, for an FP8 layer, its quantised values and their sizes."""
+class Tokens(NamedTuple):
+    values: Tensor
+    sizes: Tensor | None = None
+    """If the values are FP8."""
+
+
+class Stream(NamedTuple):
+    """The residual stream, `x + gate * update`. The next norm adds the update to `x`, in the same pass over memory."""
+
+    x: Tensor
+    update: Tensor | None = None
+    gate: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -33,33 +41,50 @@ class Arithmetic:
     fp8_linears: bool = False
     attention_8bit: bool = False
 
-    def prepare(self, layer: Linear) -> Linear:
-        return Fp8Affine.of(*layer) if self.fp8_linears and isinstance(layer, Affine) else layer
+    def prepare(self, layer: Layer) -> Layer:
+        return layer.in_fp8() if self.fp8_linears else layer
 
-    def norm(
-        self, x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float
-    ) -> tuple[Tensor, Tokens]:
-        """`residual_norm`, with the normed tokens in the form that this block's linear layers take."""
-        if not self.fp8_linears:
-            return self.ops.residual_norm(x, update, gate, scale, shift, eps)
-        x, values, sizes = self.ops.residual_norm_fp8(x, update, gate, scale, shift, eps)
-        return x, (values, sizes)
+    def norm(self, stream: Stream, scale: Tensor, shift: Tensor, eps: float) -> Tokens:
+        """The modulated LayerNorm, as this block's layers take it. Afterwards `stream.x` is the whole stream."""
+        values, sizes = self.ops.residual_norm(*stream, scale, shift, eps, self.fp8_linears)
+        return Tokens(values, sizes if self.fp8_linears else None)
 
-    def linear(self, tokens: Tokens, layer: Linear) -> Tensor:
-        if isinstance(layer, Affine):
-            return F.linear(tokens, *layer)
-        return self.ops.linear_fp8(*self._quantised(tokens), *layer)
+    def linear(self, tokens: Tokens, layer: Layer, parts: int = 0) -> tuple[Tensor, Tensor]:
+        """The output, and per token the sum of squares of each of `parts` equal pieces of it."""
+        return self.ops.linear(*self._suited(tokens, layer), *layer, parts)
 
-    def feed_forward(self, tokens: Tokens, up: Linear, down: Linear) -> Tensor:
-        if isinstance(up, Affine) and isinstance(down, Affine):
-            return F.linear(self.ops.linear_gelu(tokens, *up), *down)
-        return self.ops.linear_fp8(*self.ops.linear_gelu_fp8(*self._quantised(tokens), *up), *down)
+    def add_linear(self, x: Tensor, gate: Tensor, tokens: Tokens, layer: Layer) -> Stream:
+        if self.ops.add_linear is None:
+            return Stream(x, self.linear(tokens, layer)[0], gate)
+        self.ops.add_linear(x, 0, gate, *self._suited(tokens, layer), *layer)
+        return Stream(x)
 
-    def attend(self, qkv: Tensor, norm_weight: Tensor, rope: Tensor, eps: float) -> Tensor:
-        """Self-attention of [rows, tokens, 3, heads, head_dim], after the queries' and keys' norm and rotation."""
+    def add_by_rows(self, x: Tensor, parts: list[tuple[Tensor, Layer]]) -> Stream:
+        """Add 16-bit layers, each to as many of the next rows as it has inputs for."""
+        parts = [(inputs, layer) for inputs, layer in parts if len(inputs)]
+        if self.ops.add_linear is None:
+            return Stream(x, torch.cat([apply(layer, inputs) for inputs, layer in parts]))
+        first_row = 0
+        for inputs, layer in parts:
+            self.ops.add_linear(x, first_row, None, inputs, None, *layer)
+            first_row += len(inputs)
+        return Stream(x)
+
+    def add_feed_forward(self, x: Tensor, gate: Tensor, tokens: Tokens, up: Layer, down: Layer) -> Stream:
+        return self.add_linear(x, gate, self.linear_gelu(tokens, up), down)
+
+    def linear_gelu(self, tokens: Tokens, layer: Layer) -> Tokens:
+        values, sizes = self.ops.linear_gelu(*self._suited(tokens, layer), *layer)
+        return Tokens(values, None if layer.scale is None else sizes)
+
+    def attend(self, tokens: Tokens, qkv: Layer, norm_weight: Tensor, rope: Tensor, eps: float) -> Tokens:
+        """Self-attention, from the projection to queries, keys and values, whose norm spans all heads."""
+        projected, squares = self.linear(tokens, qkv, 3 if self.attention_8bit else 0)
+        projected = projected.unflatten(-1, (3, *norm_weight.shape[1:]))
         if self.attention_8bit:
-            return self.ops.attention_8bit(qkv, norm_weight, rope, eps)
-        return self.ops.attention(*self.ops.qk_norm_rope(qkv, norm_weight, rope, eps).unbind(2), qkv[:, :, 2])
+            return Tokens(self.ops.attention_8bit(projected, squares, norm_weight, rope, eps).flatten(2))
+        q, k = self.ops.qk_norm_rope(projected, norm_weight, rope, eps).unbind(2)
+        return Tokens(self.ops.attention(q, k, projected[:, :, 2]).flatten(2))
 
-    def _quantised(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        return self.ops.quantise(tokens) if isinstance(tokens, Tensor) else tokens
+    def _suited(self, tokens: Tokens, layer: Layer) -> tuple[Tensor, Tensor | None]:
+        return self.ops.quantise(tokens.values) if layer.scale is not None and tokens.sizes is None else tokens

@@ -79,7 +79,7 @@ NAMED = {
             str(Path(__file__).parents[1] / "mini" / "weights"),
             2,
             128,
-            512,
+            768,
             4,
             fps=8,
             defaults=Settings(size=(64, 64), frames=17, guidance=3.0, negative_prompt=""),

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from gears_engine.files import cache_folder, replacing
-from gears_engine.models.arithmetic import Arithmetic, Linear, Tokens
+from gears_engine.models.arithmetic import Arithmetic, Stream, Tokens
 from gears_engine.models.backbone import Backbone
 from gears_engine.settings import Settings
 from gears_engine.solvers import Schedule
+from gears_kernels.linear import Layer
 from gears_kernels.selection import relative_error
 
 log = logging.getLogger(__name__)
@@ -39,16 +40,24 @@ class _Comparing(Arithmetic):
 
     worst: dict[str, float] = field(default_factory=dict)
 
-    def linear(self, tokens: Tokens, layer: Linear) -> Tensor:
-        return self._compare("linears", lambda way: way.linear(tokens, way.prepare(layer)))
+    def linear(self, tokens: Tokens, layer: Layer, parts: int = 0) -> tuple[Tensor, Tensor]:
+        self._compare("linears", lambda way: way.linear(tokens, way.prepare(layer))[0])
+        return super().linear(tokens, layer, parts)
 
-    def feed_forward(self, tokens: Tokens, up: Linear, down: Linear) -> Tensor:
-        return self._compare("linears", lambda way: way.feed_forward(tokens, way.prepare(up), way.prepare(down)))
+    def add_linear(self, x: Tensor, gate: Tensor, tokens: Tokens, layer: Layer) -> Stream:
+        return Stream(x, self.linear(tokens, layer)[0], gate)
 
-    def attend(self, qkv: Tensor, norm_weight: Tensor, rope: Tensor, eps: float) -> Tensor:
-        return self._compare("attention", lambda way: way.attend(qkv, norm_weight, rope, eps))
+    def add_feed_forward(self, x: Tensor, gate: Tensor, tokens: Tokens, up: Layer, down: Layer) -> Stream:
+        def both(way: Arithmetic) -> Tensor:
+            return way.linear(way.linear_gelu(tokens, way.prepare(up)), way.prepare(down))[0]
 
-    def _compare(self, part: str, compute: Any) -> Tensor:
+        return Stream(x, self._compare("linears", both), gate)
+
+    def attend(self, tokens: Tokens, qkv: Layer, *more: Any, **named: Any) -> Tokens:
+        self.linear(tokens, qkv)
+        return Tokens(self._compare("attention", lambda way: way.attend(tokens, qkv, *more, **named).values))
+
+    def _compare(self, part: str, compute: Callable[[Arithmetic], Tensor]) -> Tensor:
         wanted = compute(Arithmetic(self.ops))
         if part in self.ops.eight_bit:
             error = relative_error(compute(Arithmetic(self.ops, True, True)), wanted)

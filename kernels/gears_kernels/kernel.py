@@ -19,6 +19,8 @@ class Probe:
     tokens: int = 333
     rows: int = 2
     seed: int = 0
+    fp8: bool = False
+    """Whether operations that can work in FP8 are to."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_generator", torch.Generator(self.device).manual_seed(self.seed))
@@ -47,8 +49,10 @@ class Kernel:
     """Relative error allowed against the reference, if not that of the probe's dtype."""
 
 
-def opaque(name: str, fused: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
-    """Make `fused` an operator that torch.compile calls as it is. The reference supplies its output shapes."""
-    operator = torch.library.custom_op(f"gears::{name}", fused, mutates_args=())
-    operator.register_fake(reference)
+def opaque(
+    name: str, fused: Callable[..., Any], shapes: Callable[..., Any], mutates: str | None = None
+) -> Callable[..., Any]:
+    """Make `fused` an operator that torch.compile calls as it is. It learns the outputs' shapes from `shapes`."""
+    operator = torch.library.custom_op(f"gears::{name}", fused, mutates_args=[mutates] if mutates else [])
+    operator.register_fake(shapes)
     return getattr(torch.ops.gears, name).default

@@ -11,17 +11,18 @@ from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe
 
 
-def reference(x: Tensor, bias: Tensor, residual: Tensor | None, gain: Tensor, out: Tensor, keep: bool) -> Tensor:
+def reference(x: Tensor, bias: Tensor, residual: Tensor | None, gain: Tensor | None, out: Tensor, keep: bool) -> Tensor:
     """Write the activation of `x + bias + residual` to `out` and return it. If `keep`, the sum replaces `x`.
 
-    Tensors are contiguous, with channels last. `gain` scales the sum's unit vector.
+    Tensors are [..., width, channels] and contiguous, except that `out` may have a margin beside each line of pixels.
+    `gain` scales the sum's unit vector. Without it, `out` gets the plain sum.
     """
     total = x.float() + bias
     if residual is not None:
         total += residual
     if keep:
         x.copy_(total)
-    return out.copy_(F.silu(F.normalize(total, dim=-1).mul_(gain), inplace=True))
+    return out.copy_(total if gain is None else F.silu(F.normalize(total, dim=-1).mul_(gain), inplace=True))
 
 
 @triton.jit
@@ -31,40 +32,49 @@ def _norm_silu(
     residual: tl.tensor,
     gain: tl.tensor,
     out: tl.tensor,
-    pixels: int,
+    width: int,
+    out_stride: int,
     KEEP: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
+    tiles = tl.cdiv(width, PIXELS)
+    line = (tl.program_id(0) // tiles).to(tl.int64)
+    pixel = tl.program_id(0) % tiles * PIXELS + tl.arange(0, PIXELS)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
-    in_width = channel < CHANNELS
-    inside = in_width & (pixel < pixels)
-    at = pixel * CHANNELS + channel
+    inside = (channel < CHANNELS) & (pixel < width)
+    within = pixel * CHANNELS + channel
+    at = line * width * CHANNELS + within
 
-    total = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(bias + channel, in_width, 0.0)
+    total = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(bias + channel, channel < CHANNELS, 0.0)
     if residual is not None:
         total += tl.load(residual + at, inside, 0.0).to(tl.float32)
     if KEEP:
         tl.store(x + at, total, inside)
-    normed = total * tl.rsqrt(tl.maximum(tl.sum(total * total, 1, keep_dims=True), 1e-24))
-    normed *= tl.load(gain + channel, in_width, 0.0)
-    tl.store(out + at, normed * tl.sigmoid(normed), inside)
+    if gain is not None:
+        total *= tl.rsqrt(tl.maximum(tl.sum(total * total, 1, keep_dims=True), 1e-24))
+        total *= tl.load(gain + channel, channel < CHANNELS, 0.0)
+        total *= tl.sigmoid(total)
+    tl.store(out + line * out_stride + within, total, inside)
 
 
-def fused(x: Tensor, bias: Tensor, residual: Tensor | None, gain: Tensor, out: Tensor, keep: bool) -> Tensor:
-    if not all(tensor is None or tensor.is_contiguous() for tensor in (x, residual, out)):
+def fused(x: Tensor, bias: Tensor, residual: Tensor | None, gain: Tensor | None, out: Tensor, keep: bool) -> Tensor:
+    width, channels = x.shape[-2:]
+    lines = out.view(-1, width, channels)
+    if not all(tensor is None or tensor.is_contiguous() for tensor in (x, residual, lines[0])):
         raise ValueError("norm_silu works in place, on contiguous tensors")
-    channels = x.shape[-1]
-    pixels, block = x.numel() // channels, triton.next_power_of_2(channels)
+    block = triton.next_power_of_2(channels)
     tile = max(1, 2048 // block)
-    _norm_silu[(triton.cdiv(pixels, tile),)](x, bias, residual, gain, out, pixels, keep, channels, block, tile)
+    _norm_silu[(len(lines) * triton.cdiv(width, tile),)](
+        x, bias, residual, gain, out, width, lines.stride(0), keep, channels, block, tile
+    )
     return out
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
-    x, residual, out = probe.values(3, probe.rows, probe.tokens, 96)
+    x, residual = probe.values(2, probe.rows, probe.tokens, 96)
+    out = probe.values(probe.rows, probe.tokens + 2, 96)[:, 1:-1]
     return x, probe.floats(96), residual, 10 * probe.floats(96), out, True
 
 

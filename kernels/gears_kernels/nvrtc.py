@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CLUSTER = 2
+"""Blocks that share their loads. Alone, a block's 8-bit attention is 11% slower."""
+
 
 def _checked(status: Any, *values: Any) -> Any:
     if int(status):
@@ -16,10 +19,23 @@ def _checked(status: Any, *values: Any) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+def require_hopper(x: Tensor) -> None:
+    if not (x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0) and x.element_size() == 2):
+        raise NotImplementedError("it needs a Hopper GPU and 16-bit values")
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` or a copy, with the address and strides in whole 16-byte units that the copy engine needs."""
+    offsets = (x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:-1]))
+    usable = x.stride(-1) == 1 and all(offset and offset % 16 == 0 for offset in offsets)
+    return x if usable else x.new_empty(x.shape).copy_(x)
+
+
 def compile_cubin(file: str, defines: Mapping[str, int]) -> tuple[bytes, str]:
     """Machine code for sm_90a, and the compiler's report."""
     from cuda.bindings import nvrtc
 
+    defines = {"CLUSTER": CLUSTER, **defines}
     folder = resources.files("gears_kernels.csrc")
     headers = {path.name.encode(): path.read_bytes() for path in folder.iterdir() if path.name.endswith(".cuh")}
     source = (folder / file).read_bytes()
@@ -50,21 +66,36 @@ def load(file: str, name: str, shared_bytes: int, device: int, **defines: int) -
     return function
 
 
-def launch(function: Any, blocks: int, threads: int, shared_bytes: int, *arguments: Any) -> None:
-    """Launch on torch's current stream. Each argument is a ctypes structure or a tensor map."""
+def persistent_grid(clusters: int) -> tuple[int, int, int]:
+    """For a kernel that has work for `clusters`, and keeps one block on each multiprocessor."""
+    return min(clusters, torch.cuda.get_device_properties().multi_processor_count // CLUSTER) * CLUSTER, 1, 1
+
+
+def addresses(*tensors: Tensor | None) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def structure(pointers: str, **others: str) -> type[ctypes.Structure]:
+    """A kernel's parameter struct: the names of its pointers, then of its other fields by their ctypes type."""
+    kinds = {"void_p": pointers, **others}.items()
+    fields = [(name, getattr(ctypes, f"c_{kind}")) for kind, names in kinds for name in names.split()]
+    return type("Problem", (ctypes.Structure,), {"_fields_": fields})
+
+
+def launch(function: Any, grid: tuple[int, int, int], threads: int, shared_bytes: int, *arguments: Any) -> None:
+    """Launch on torch's current stream. Each argument is a `structure` or a tensor map."""
     from cuda.bindings import driver
 
-    addresses = [ctypes.addressof(a) if isinstance(a, ctypes.Structure) else a.getPtr() for a in arguments]
-    table, stream = (ctypes.c_void_p * len(addresses))(*addresses), torch.cuda.current_stream().cuda_stream
-    grid_and_block = blocks, 1, 1, threads, 1, 1
-    _checked(*driver.cuLaunchKernel(function, *grid_and_block, shared_bytes, stream, ctypes.addressof(table), 0))
+    places = [ctypes.addressof(a) if isinstance(a, ctypes.Structure) else a.getPtr() for a in arguments]
+    table, stream = (ctypes.c_void_p * len(places))(*places), torch.cuda.current_stream().cuda_stream
+    _checked(*driver.cuLaunchKernel(function, *grid, threads, 1, 1, shared_bytes, stream, ctypes.addressof(table), 0))
 
 
 def tensor_map(tensor: Tensor, box: Sequence[int]) -> Any:
     """Lets the copy engine read boxes of `tensor`'s last dimensions, swizzled by their width and padded with zeros."""
     from cuda.bindings import driver
 
-    size = tensor.element_size()
+    tensor, size = tensor[(None,) * (5 - tensor.ndim)], tensor.element_size()
     kind = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
     extents = [*reversed(box), *[1] * (tensor.ndim - len(box))]
     return _checked(

@@ -1,8 +1,7 @@
-"""Gate, residual add, LayerNorm and modulation in one pass over the tokens."""
+"""Gate, residual add, LayerNorm, modulation and, for an FP8 layer, quantisation, in one pass over the tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,23 +15,18 @@ from gears_kernels.kernel import Kernel, Probe, opaque
 
 
 def reference(
-    x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float
+    x: Tensor, update: Tensor | None, gate: Tensor | None, scale: Tensor, shift: Tensor, eps: float, quantise: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return `x + gate * update` and its LayerNorm times `scale` plus `shift`.
+    """Add `gate * update` to `x` in place. Return its LayerNorm times `scale` plus `shift`, and the sizes if quantised.
 
     `x` and `update` are [rows, tokens, width]. The others are fp32, [rows, width] or [width].
     """
-    total = torch.addcmul(x.float(), update.float(), gate.unsqueeze(-2))
-    normed = F.layer_norm(total, total.shape[-1:], eps=eps)
-    return total.to(x.dtype), torch.addcmul(shift.unsqueeze(-2), normed, scale.unsqueeze(-2)).to(x.dtype)
-
-
-def reference_fp8(
-    x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same, with the normed tokens quantised for an FP8 linear layer."""
-    total, normed = reference(x.float(), update, gate, scale, shift, eps)
-    return total.to(x.dtype), *fp8.quantise_reference(normed)
+    total = x.float()
+    if update is not None:
+        total = total + update if gate is None else torch.addcmul(total, update.float(), gate.unsqueeze(-2))
+        x.copy_(total)
+    normed = torch.addcmul(shift.unsqueeze(-2), F.layer_norm(total, x.shape[-1:], eps=eps), scale.unsqueeze(-2))
+    return fp8.reference(normed) if quantise else (normed.to(x.dtype), normed.new_empty(0))
 
 
 @triton.jit
@@ -42,9 +36,8 @@ def _residual_norm(
     gate: tl.tensor,
     scale: tl.tensor,
     shift: tl.tensor,
-    total_out: tl.tensor,
-    normed_out: tl.tensor,
-    sizes_out: tl.tensor,
+    out: tl.tensor,
+    sizes: tl.tensor,
     tokens: int,
     gate_stride: int,
     scale_stride: int,
@@ -62,55 +55,55 @@ def _residual_norm(
     at = (row * tokens + token) * WIDTH + channel
 
     total = tl.load(x + at, inside, 0.0).to(tl.float32)
-    change = tl.load(update + at, inside, 0.0).to(tl.float32)
-    total += change * tl.load(gate + row * gate_stride + channel, in_width, 0.0)
-    tl.store(total_out + at, total, inside)
+    if update is not None:
+        change = tl.load(update + at, inside, 0.0).to(tl.float32)
+        if gate is not None:
+            change *= tl.load(gate + row * gate_stride + channel, in_width, 0.0)
+        total += change
+        tl.store(x + at, total, inside)
 
     centred = tl.where(in_width, total - tl.sum(total, 1, keep_dims=True) / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / WIDTH + eps)
     normed *= tl.load(scale + row * scale_stride + channel, in_width, 0.0)
     normed += tl.load(shift + row * shift_stride + channel, in_width, 0.0)
-    if sizes_out is None:
-        tl.store(normed_out + at, normed, inside)
+    if sizes is None:
+        tl.store(out + at, normed, inside)
     else:
-        sizes = sizes_out + row * tokens + token
-        store_quantised(normed, normed_out + at, inside, sizes, token < tokens, tl.num_programs(1) * tokens)
+        store_quantised(
+            normed, out + at, inside, sizes + row * tokens + token, token < tokens, tl.num_programs(1) * tokens
+        )
 
 
-def _launch(
-    x: Tensor, update: Tensor, vectors: Sequence[Tensor], eps: float, normed: Tensor, sizes: Tensor | None
-) -> Tensor:
+def _outputs(x: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
+    return fp8.empty_quantised(x) if more[-1] else (x.new_empty(x.shape), x.new_empty(0, dtype=torch.float32))
+
+
+def fused(
+    x: Tensor, update: Tensor | None, gate: Tensor | None, scale: Tensor, shift: Tensor, eps: float, quantise: bool
+) -> tuple[Tensor, Tensor]:
+    if not x.is_contiguous():
+        raise ValueError("residual_norm works in place, on a contiguous tensor")
     rows, tokens, width = x.shape
-    vectors = [(vector if vector.stride(-1) == 1 else vector.contiguous()).expand(rows, width) for vector in vectors]
-    total, block = x.new_empty(x.shape), triton.next_power_of_2(width)
-    tile = max(1, 2048 // block)
+    vectors = [
+        v if v is None else (v if v.stride(-1) == 1 else v.contiguous()).expand(rows, width)
+        for v in (gate, scale, shift)
+    ]
+    out, sizes = _outputs(x, quantise)
+    block = triton.next_power_of_2(width)
+    tile = max(1, 512 // block)
     _residual_norm[triton.cdiv(tokens, tile), rows](
-        *(x.contiguous(), update.contiguous(), *vectors, total, normed, sizes),
-        *(tokens, *(vector.stride(0) for vector in vectors), eps, width, block, tile),
-        num_warps=max(4, block // 512),
+        *(x, update if update is None else update.contiguous(), *vectors, out, sizes if quantise else None, tokens),
+        *(*(0 if vector is None else vector.stride(0) for vector in vectors), eps, width, block, tile),
+        # One warp needs no barriers for its four reductions: 65 us against 86 with four, at Wan-1.3B's size.
+        num_warps=max(1, block // 2048),
     )
-    return total
-
-
-def fused(x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    normed = x.new_empty(x.shape)
-    return _launch(x, update, (gate, scale, shift), eps, normed, None), normed
-
-
-def fused_fp8(
-    x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    values, sizes = fp8.empty_quantised(x)
-    return _launch(x, update, (gate, scale, shift), eps, values, sizes), values, sizes
+    return out, sizes
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
     x, update = probe.values(2, probe.rows, probe.tokens, probe.width)
     gate, scale = probe.floats(probe.rows, 2, probe.width).unbind(1)
-    return x + 3, update, gate, scale, probe.floats(probe.width), 1e-6
+    return x + 3, update, gate, scale, probe.floats(probe.width), 1e-6, probe.fp8
 
 
-KERNEL = Kernel("residual_norm", opaque("residual_norm", fused, reference), reference, _example)
-KERNEL_FP8 = Kernel(
-    "residual_norm_fp8", opaque("residual_norm_fp8", fused_fp8, reference_fp8), reference_fp8, _example, 0.02
-)
+KERNEL = Kernel("residual_norm", opaque("residual_norm", fused, _outputs, mutates="x"), reference, _example)

@@ -11,7 +11,8 @@ from gears_kernels import (
     attention,
     attention_8bit,
     fp8,
-    linear_gelu,
+    hopper_linear,
+    linear,
     norm_silu,
     qk_norm_rope,
     residual_norm,
@@ -22,9 +23,13 @@ from gears_kernels._triton import INSTALLED
 from gears_kernels.kernel import Kernel, Probe
 from gears_kernels.recorder import Recorder
 
-FUSED = [module.KERNEL for module in (residual_norm, qk_norm_rope, text_attention, linear_gelu, solver_step, norm_silu)]
-
-FP8 = [residual_norm.KERNEL_FP8, fp8.QUANTISE, fp8.LINEAR, fp8.LINEAR_GELU]
+PORTABLE = [
+    *(module.KERNEL for module in (residual_norm, qk_norm_rope, text_attention, linear, solver_step, norm_silu)),
+    linear.GELU,
+]
+"""Triton and library kernels, for any CUDA GPU."""
+HOPPER = [hopper_linear.KERNEL, hopper_linear.GELU, hopper_linear.ADD]
+_WITH_FP8 = ("residual_norm", "linear", "linear_gelu", "add_linear")
 
 # Relative error. Rounding to bf16 alone gives about 0.002, and a wrong index or mask 0.1 or more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.012}
@@ -37,17 +42,17 @@ class KernelError(RuntimeError):
 @dataclass(frozen=True)
 class Ops:
     attention: Callable[..., Tensor]
+    attention_8bit: Callable[..., Tensor]
     residual_norm: Callable[..., tuple[Tensor, Tensor]]
     qk_norm_rope: Callable[..., Tensor]
-    text_attention: Callable[..., Tensor]
-    linear_gelu: Callable[..., Tensor]
+    text_attention: Callable[..., tuple[Tensor, Tensor]]
+    quantise: Callable[..., tuple[Tensor, Tensor]]
+    linear: Callable[..., tuple[Tensor, Tensor]]
+    linear_gelu: Callable[..., tuple[Tensor, Tensor]]
+    add_linear: Callable[..., None] | None
+    """Only where it is one kernel. Elsewhere the next norm does the adding."""
     solver_step: Callable[..., Tensor]
     norm_silu: Callable[..., Tensor]
-    residual_norm_fp8: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    quantise: Callable[..., tuple[Tensor, Tensor]]
-    linear_fp8: Callable[..., Tensor]
-    linear_gelu_fp8: Callable[..., tuple[Tensor, Tensor]]
-    attention_8bit: Callable[..., Tensor]
     eight_bit: frozenset[str]
     """Which of `attention` and `linears` may run in 8 bits."""
     chosen: dict[str, str]
@@ -57,7 +62,10 @@ class Ops:
 
 
 def relative_error(found: Tensor, wanted: Tensor) -> float:
-    return float((found.float() - wanted.float()).norm() / wanted.float().norm())
+    found, wanted = found.float(), wanted.float()
+    return float(
+        torch.where(found == wanted, 0, found - wanted).norm() / wanted.nan_to_num(neginf=0).norm().clamp(min=1e-30)
+    )
 
 
 def verify(kernel: Kernel, probe: Probe) -> None:
@@ -65,9 +73,12 @@ def verify(kernel: Kernel, probe: Probe) -> None:
     arguments = kernel.example(replace(probe))
 
     def compare(call: Callable[[], Any], how: str) -> None:
-        upcast = [_copy_as_fp32(argument) for argument in arguments]
-        for found, wanted in zip(_tensors(call()), _tensors(kernel.reference(*upcast)), strict=True):
-            if not (error := relative_error(found, wanted)) <= (kernel.tolerance or _TOLERANCE[probe.dtype]):
+        upcast = tuple(_copy_as_fp32(argument) for argument in arguments)
+        outputs = _tensors(call()), _tensors(kernel.reference(*upcast))
+        # The arguments too, since some kernels work in place.
+        for found, wanted in (*zip(*outputs, strict=True), *zip(_tensors(arguments), _tensors(upcast), strict=True)):
+            limit = fp8.TOLERANCE if found.dtype == fp8.E4M3 else kernel.tolerance or _TOLERANCE[probe.dtype]
+            if found.is_floating_point() and not (error := relative_error(found, wanted)) <= limit:
                 raise KernelError(f"{kernel.name} is off by {error:.2g} {how}")
 
     compare(lambda: kernel.fused(*arguments), "when called")
@@ -85,32 +96,36 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
     A GPU without an 8-bit kernel stays in 16 bits there. A CPU imitates the 8-bit arithmetic, which is slow.
     """
     on_gpu = probe.device.type == "cuda"
-    functions = {kernel.name: kernel.reference for kernel in (*FUSED, *FP8, attention_8bit.KERNEL)}
-    chosen, rejected = {}, {}
+    in_fp8 = eight_bit and on_gpu and fuse and torch.cuda.get_device_capability(probe.device) >= (8, 9)
+    functions: dict[str, Any] = {
+        kernel.name: kernel.reference for kernel in (*PORTABLE, fp8.KERNEL, attention_8bit.KERNEL)
+    }
+    functions["add_linear"] = None
+    chosen, rejected = {kernel.name: "torch" for kernel in PORTABLE}, {}
 
-    def adopt(*kernels: Kernel) -> bool:
-        for kernel in kernels:
-            try:
-                if not INSTALLED:
-                    raise KernelError("Triton is not installed")
-                verify(kernel, probe)
-            except Exception as error:  # Also a missing C compiler, or a GPU that Triton cannot target.
-                if not isinstance(error, NotImplementedError):
-                    rejected[kernel.name] = _first_line(error)
-                return False
-        functions.update({kernel.name: kernel.fused for kernel in kernels})
+    def adopt(kernel: Kernel, label: str) -> bool:
+        try:
+            if not INSTALLED:
+                raise KernelError("Triton is not installed")
+            for quantised in (False, True) if in_fp8 and kernel.name in _WITH_FP8 else (False,):
+                verify(kernel, replace(probe, fp8=quantised))
+        except Exception as error:  # Also a missing C compiler, or a GPU that Triton cannot target.
+            if not isinstance(error, NotImplementedError):
+                rejected[f"{label} {kernel.name}"] = _first_line(error)
+            return False
+        functions[kernel.name], chosen[kernel.name] = kernel.fused, label
         return True
 
-    for kernel in FUSED:
-        chosen[kernel.name] = "fused" if on_gpu and fuse and adopt(kernel) else "torch"
+    for label, kernels in (("hopper", HOPPER), ("portable", PORTABLE)) if on_gpu and fuse else ():
+        for kernel in kernels:
+            if chosen.get(kernel.name, "torch") == "torch":
+                adopt(kernel, label)
 
-    usable = set()
-    if eight_bit:
-        has_fp8 = on_gpu and torch.cuda.get_device_capability(probe.device) >= (8, 9)
-        for part, kernels in (("attention", [attention_8bit.KERNEL]), ("linears", FP8)):
-            works = not on_gpu or (has_fp8 and adopt(*kernels))
-            chosen[f"8-bit {part}"] = "unsupported" if not works else "fused" if on_gpu else "imitated"
-            usable |= {part} if works else set()
+    usable = {"attention", "linears"} if eight_bit and not on_gpu else set()
+    if in_fp8 and adopt(attention_8bit.KERNEL, "hopper"):
+        usable.add("attention")
+    if in_fp8 and adopt(fp8.KERNEL, "portable") and "torch" not in map(chosen.get, _WITH_FP8):
+        usable.add("linears")
 
     automatic = list(attention.BACKENDS) if on_gpu else ["sdpa"]
     for backend in automatic if attention_backend == "auto" else [attention_backend]:

@@ -1,4 +1,4 @@
-"""Cross-attention from video tokens to stored text keys, from the query's RMSNorm to the output projection.
+"""Cross-attention from video tokens to stored text keys, with the query's RMSNorm.
 
 Each row reads its own slot of a store and only as many keys as that slot holds, so one CUDA graph serves prompts of
 any length.
@@ -21,40 +21,42 @@ FOLDED_KEYS = 32
 
 def reference(
     query: Tensor,
+    squares: Tensor,
     store: Tensor,
     logit_bias: Tensor,
     counts: Tensor,
     slots: Tensor,
-    folded: Tensor,
-    weight: Tensor,
-    bias: Tensor,
+    short: int,
     eps: float,
-) -> Tensor:
-    """Return the projected attention output, shaped as `query`: [rows, tokens, width].
+) -> tuple[Tensor, Tensor]:
+    """For the first `short` rows their attention shares, [.., heads * FOLDED_KEYS]; for the others their output.
 
-    `store` is [slots, keys, 2, heads, head_dim]: values, and keys that carry the softmax scale and the weight of the
-    query's norm. `logit_bias` is [slots, keys], and minus infinity from `counts[slot]` on. The first `len(folded)`
-    rows use `folded`, [.., heads * FOLDED_KEYS, width], which is their values after the output projection.
+    `query` is [rows, tokens, width], and `squares` each token's sum of them. `store` is [slots, keys, 2, heads,
+    head_dim]: keys that carry the softmax scale and the weight of the query's norm, and values. `logit_bias` is
+    [slots, keys], and minus infinity from `counts[slot]` on.
     """
-    short = len(folded)
     # Reading the longest count would stall a GPU, and cannot be captured.
     used = max(FOLDED_KEYS, int(counts[slots].max())) if query.is_cpu and not torch.compiler.is_compiling() else None
     key, value = store[:, :used][slots].permute(2, 0, 3, 1, 4)
     mask = logit_bias[slots, None, None, :used]
-    q = F.rms_norm(query, query.shape[-1:], eps=eps).unflatten(-1, store.shape[-2:]).transpose(1, 2)
+    q = (
+        (query * (squares / query.shape[-1] + eps).rsqrt())
+        .to(query.dtype)
+        .unflatten(-1, store.shape[-2:])
+        .transpose(1, 2)
+    )
 
     logits = q[:short].float() @ key[:short, :, :FOLDED_KEYS].float().mT + mask[:short, ..., :FOLDED_KEYS]
-    shares = logits.softmax(-1).to(query.dtype).transpose(1, 2).flatten(2)
-    if short == len(query):
-        return shares @ folded
-    mixed = F.scaled_dot_product_attention(q[short:], key[short:], value[short:], mask[short:].to(q.dtype), scale=1.0)
-    return torch.cat((shares @ folded, F.linear(mixed.transpose(1, 2).flatten(2), weight, bias)))
+    mixed = q[short:]
+    if len(mixed):
+        mixed = F.scaled_dot_product_attention(mixed, key[short:], value[short:], mask[short:].to(q.dtype), scale=1.0)
+    return logits.softmax(-1).to(query.dtype).transpose(1, 2).flatten(2), mixed.transpose(1, 2).flatten(2)
 
 
 @triton.jit
 def _text_attention(
     query: tl.tensor,
-    lengths: tl.tensor,
+    squares: tl.tensor,
     store: tl.tensor,
     logit_bias: tl.tensor,
     counts: tl.tensor,
@@ -82,8 +84,7 @@ def _text_attention(
     logit_bias += slot * capacity
 
     q = tl.load(query + token * WIDTH + channel, inside, 0.0)
-    length = tl.load(lengths + token, inside, 1.0)
-    inverse_rms = tl.rsqrt(length * length / WIDTH + eps)
+    inverse_rms = tl.rsqrt(tl.load(squares + token, inside, 1.0) / WIDTH + eps)
 
     peak = tl.full((TOKENS, 1), float("-inf"), tl.float32)
     mass = tl.zeros((TOKENS, 1), tl.float32)
@@ -106,60 +107,40 @@ def _text_attention(
         tl.store(out + token * WIDTH + channel, mixed * (1.0 / mass), inside)
 
 
+def _outputs(query: Tensor, squares: Tensor, store: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
+    (rows, tokens, width), short = query.shape, more[-2]
+    return query.new_empty(short, tokens, store.shape[3] * FOLDED_KEYS), query.new_empty(rows - short, tokens, width)
+
+
 def fused(
     query: Tensor,
+    squares: Tensor,
     store: Tensor,
     logit_bias: Tensor,
     counts: Tensor,
     slots: Tensor,
-    folded: Tensor,
-    weight: Tensor,
-    bias: Tensor,
+    short: int,
     eps: float,
-) -> Tensor:
-    query = query.contiguous()
-    rows, tokens, width = query.shape
-    _, capacity, _, heads, head_dim = store.shape
-    lengths = torch.linalg.vector_norm(query, dim=-1, dtype=torch.float32)
-    tile = 64
-
-    def attend(part: slice, shares_only: bool) -> Tensor:
-        out = query.new_empty(part.stop - part.start, tokens, heads * FOLDED_KEYS if shares_only else width)
-        _text_attention[triton.cdiv(tokens, tile) * heads, len(out)](
-            *(query[part], lengths[part], store, logit_bias, counts, slots[part], out),
-            *(tokens, store.stride(0), capacity, eps, heads, head_dim, tile, FOLDED_KEYS if shares_only else 64),
-            SHARES_ONLY=shares_only,
-            num_stages=2,
-        )
-        return out
-
-    short, update = len(folded), torch.empty_like(query)
-    if short:
-        torch.bmm(attend(slice(0, short), True), folded, out=update[:short])
-    if short < rows:
-        torch.addmm(bias, attend(slice(short, rows), False).flatten(0, 1), weight.T, out=update[short:].flatten(0, 1))
-    return update
+) -> tuple[Tensor, Tensor]:
+    shares, mixed = _outputs(query, squares, store, short, eps)
+    (_, capacity, _, heads, head_dim), tokens, tile = store.shape, query.shape[1], 64
+    for rows, out in ((slice(short), shares), (slice(short, None), mixed)):
+        if len(out):
+            _text_attention[triton.cdiv(tokens, tile) * heads, len(out)](
+                *(query[rows].contiguous(), squares[rows].contiguous(), store, logit_bias, counts, slots[rows], out),
+                *(tokens, store.stride(0), capacity, eps, heads, head_dim, tile, FOLDED_KEYS, out is shares),
+            )
+    return shares, mixed
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
-    counts, capacity, width = probe.integers([131, 5, 70]), 160, probe.width
+    counts, capacity = probe.integers([131, 5, 70]), 160
     logit_bias = probe.floats(3, capacity)
     logit_bias.masked_fill_(torch.arange(capacity, device=probe.device) >= counts[:, None], -torch.inf)
-    return (
-        probe.values(probe.rows, probe.tokens, width, std=3.0),
-        probe.values(3, capacity, 2, probe.heads, probe.head_dim, std=probe.head_dim**-0.5),
-        logit_bias,
-        counts,
-        probe.integers([1] + [2 * (row % 2) for row in range(probe.rows - 1)]),
-        probe.values(1, probe.heads * FOLDED_KEYS, width, std=0.02),
-        probe.values(width, width, std=width**-0.5),
-        probe.values(width, std=0.02),
-        1e-6,
-    )
+    query = probe.values(probe.rows, probe.tokens, probe.width, std=3.0)
+    store = probe.values(3, capacity, 2, probe.heads, probe.head_dim, std=probe.head_dim**-0.5)
+    slots = probe.integers([1] + [2 * (row % 2) for row in range(probe.rows - 1)])
+    return query, query.float().square().sum(-1, keepdim=True), store, logit_bias, counts, slots, 1, 1e-6
 
 
-def _shaped_as_query(query: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(query.shape)
-
-
-KERNEL = Kernel("text_attention", opaque("text_attention", fused, _shaped_as_query), reference, _example)
+KERNEL = Kernel("text_attention", opaque("text_attention", fused, _outputs), reference, _example)

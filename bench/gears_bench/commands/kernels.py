@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
-    from gears_bench.kernel_cases import attention_cases, block_cases
+    from gears_bench.kernel_cases import attention_cases, block_cases, linear_cases
     from gears_engine.loading import library_versions
     from gears_kernels.kernel import Probe
 
@@ -38,8 +38,10 @@ def run(arguments: argparse.Namespace) -> None:
         torch.device("cuda"), torch.bfloat16, spec.heads, spec.head_dim, math.prod(spec.grid(spec.defaults.geometry))
     )
     shapes = probe, replace(probe, tokens=_LONG_TOKENS), replace(probe, **_HEAD_64)  # type: ignore[arg-type]
-    ceilings, rows = _ceilings(arguments.seconds), {}
-    for case in itertools.chain(*map(attention_cases, shapes), block_cases(probe, spec.ffn_width)):
+    linears = [linear_cases(probe, spec.ffn_width, bits) for bits in (16, 8)]
+    ceilings = _ceilings(arguments.seconds)
+    rows: dict[str, output.Figures] = {}
+    for case in itertools.chain(*map(attention_cases, shapes), block_cases(probe), *linears):
         if arguments.only not in case.name:
             continue
         times = {}

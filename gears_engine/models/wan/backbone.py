@@ -1,7 +1,6 @@
 """Wan2.1 as the runtime sees it."""
 
 import html
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,6 +18,7 @@ from gears_engine.models.wan.transformer import Text, Transformer
 from gears_engine.models.wan.vae import Decoder
 from gears_engine.settings import Tuning
 from gears_engine.types import Geometry
+from gears_kernels.linear import Layer
 from gears_kernels.selection import Ops
 
 
@@ -53,8 +53,8 @@ class WanBackbone:
         self._transformer.set_arithmetic(arithmetic)
 
     def block_weights(self) -> Iterator[Tensor]:
-        for field in itertools.chain(*self._transformer.blocks):
-            yield from field if isinstance(field, tuple) else [field]
+        for block in self._transformer.blocks:
+            yield from (field.weight if isinstance(field, Layer) else field for field in block)
 
     def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> WanDenoiser:
         tuning = self._tuning if compiled else replace(self._tuning, compile=False)

@@ -1,20 +1,19 @@
 """The Wan forward pass over a batch of candidates, each with its own prompts and timestep.
 
-Rows are ordered by guidance branch, then by candidate. A sub-layer hands on its output and gate unadded, so that the
-next norm can add them in the same pass over memory.
+Rows are ordered by guidance branch, then by candidate.
 """
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gears_engine.models.arithmetic import Arithmetic
+from gears_engine.models.arithmetic import Arithmetic, Stream, apply
 from gears_engine.models.catalog import TEXT_TOKENS
 from gears_engine.models.wan.transformer import Block, Text, Transformer
 from gears_engine.settings import Tuning
+from gears_kernels.linear import Layer
 from gears_kernels.text_attention import FOLDED_KEYS
 
 
@@ -26,35 +25,33 @@ class _TextRows(NamedTuple):
 
 
 def _before_text(
-    way: Arithmetic, block: Block, x: Tensor, update: Tensor, gate: Tensor, time: Tensor, rope: Tensor, eps: float
+    way: Arithmetic, block: Block, stream: Stream, time: Tensor, rope: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Self-attention and the text query: the part of a block that no prompt enters."""
-    shift, scale, attention_gate = (block.modulation[:3] + time[:, :3]).unbind(1)
-    x, normed = way.norm(x, update, gate, scale, shift, eps)
-    qkv = way.linear(normed, block.qkv).unflatten(-1, (3, *block.qk_norm.shape[1:]))
-    update = way.linear(way.attend(qkv, block.qk_norm, rope, eps).flatten(2), block.attention_out)
-    x, normed = way.norm(x, update, attention_gate, *block.text_norm, eps)
-    return x, way.linear(normed, block.text_query)
+    """Self-attention and the text query: the part of a block that no prompt enters. It updates `stream.x` in place."""
+    shift, scale, gate = (block.modulation[:3] + time[:, :3]).unbind(1)
+    attended = way.attend(way.norm(stream, scale, shift, eps), block.qkv, block.qk_norm, rope, eps)
+    stream = way.add_linear(stream.x, gate, attended, block.attention_out)
+    return way.linear(way.norm(stream, block.text_norm[0], block.text_norm[1], eps), block.text_query, parts=1)
 
 
 def _from_text(
     way: Arithmetic,
     block: Block,
     x: Tensor,
-    query: Tensor,
+    query: tuple[Tensor, ...],
     time: Tensor,
     store: Tensor,
     folded: Tensor,
     text: _TextRows,
     eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Stream:
     """Cross-attention and the feed-forward."""
-    shift, scale = (block.modulation[3:5] + time[:, 3:5]).unbind(1)
-    update = way.ops.text_attention(
-        query, store, text.logit_bias, text.counts, text.slots, folded[text.folded_slots], *block.text_out, eps
+    shift, scale, gate = (block.modulation[3:] + time[:, 3:]).unbind(1)
+    shares, mixed = way.ops.text_attention(
+        *query, store, text.logit_bias, text.counts, text.slots, len(text.folded_slots), eps
     )
-    x, normed = way.norm(x, update, torch.ones_like(scale), scale, shift, eps)
-    return x, way.feed_forward(normed, block.up, block.down), block.modulation[5] + time[:, 5]
+    stream = way.add_by_rows(x, [(shares, Layer(folded[text.folded_slots], None)), (mixed, block.text_out)])
+    return way.add_feed_forward(x, gate, way.norm(stream, scale, shift, eps), block.up, block.down)
 
 
 class WanDenoiser:
@@ -70,7 +67,7 @@ class WanDenoiser:
 
         like, layers = model.patch_in.weight, len(model.blocks)
         self._store = like.new_zeros(layers, slots * branches, TEXT_TOKENS, 2, model.heads, model.head_dim)
-        self._folded = like.new_zeros(layers, slots, model.heads * FOLDED_KEYS, len(like))
+        self._folded = like.new_zeros(layers, slots, len(like), model.heads * FOLDED_KEYS)
         self._logit_bias = like.new_zeros(slots * branches, TEXT_TOKENS, dtype=torch.float32)
         self._counts = like.new_ones(slots * branches, dtype=torch.long)
         self._held: list[Text | None] = [None] * (slots * branches)
@@ -100,17 +97,16 @@ class WanDenoiser:
         def per_branch(tensor: Tensor) -> Tensor:
             return torch.cat([tensor] * branches)
 
-        x = F.linear(latents.unflatten(1, (-1, model.patch_values)).to(model.patch_in.weight.dtype), *model.patch_in)
+        x = apply(model.patch_in, latents.unflatten(1, (-1, model.patch_values)).to(model.patch_in.weight.dtype))
+        stream = Stream(x if self._share_first_block else per_branch(x))
         time = model.block_time[per_branch(timesteps)]
-        if not self._share_first_block:
-            x = per_branch(x)
-        update, gate = torch.zeros_like(x), time.new_zeros(len(x), x.shape[-1])
         for way, block, store, folded in zip(model.arithmetic, model.blocks, self._store, self._folded, strict=True):
-            x, query = self._before_text(way, block, x, update, gate, time[: len(x)], self._rope, eps)
+            x = stream.x
+            query: tuple[Tensor, ...] = self._before_text(way, block, stream, time[: len(x)], self._rope, eps)
             if len(x) < len(time):  # The branches were equal up to here.
-                x, query = per_branch(x), per_branch(query)
-            x, update, gate = self._from_text(way, block, x, query, time, store, folded, text, eps)
+                x, query = per_branch(x), tuple(map(per_branch, query))
+            stream = self._from_text(way, block, x, query, time, store, folded, text, eps)
 
         shift, scale = model.output_time[per_branch(timesteps)].unbind(1)
-        _, normed = model.ops.residual_norm(x, update, gate, scale, shift, eps)
-        return F.linear(normed, *model.patch_out).view(branches, len(latents), -1)
+        normed = Arithmetic(model.ops).norm(stream, scale, shift, eps)
+        return apply(model.patch_out, normed.values).view(branches, len(latents), -1)

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gears_engine.models.arithmetic import Affine, Arithmetic, Linear, affine
+from gears_engine.models.arithmetic import Arithmetic, apply, layer_of
 from gears_engine.models.catalog import TEXT_TOKENS
 from gears_engine.settings import Tuning
+from gears_kernels.linear import Layer
 from gears_kernels.selection import Ops
 from gears_kernels.text_attention import FOLDED_KEYS
 
@@ -19,17 +20,18 @@ from gears_kernels.text_attention import FOLDED_KEYS
 class Block(NamedTuple):
     modulation: Tensor
     """Shift, scale and gate of the self-attention, then of the feed-forward. The scales include their 1."""
-    qkv: Linear
+    qkv: Layer
     qk_norm: Tensor
-    attention_out: Linear
-    text_norm: Affine
-    text_query: Linear
-    text_key_value: Affine
+    attention_out: Layer
+    text_norm: Tensor
+    """Scale and shift."""
+    text_query: Layer
+    text_key_value: Layer
     text_key_gain: Tensor
     """The weights of both norms and the softmax scale, which can all move onto the keys."""
-    text_out: Affine
-    up: Linear
-    down: Linear
+    text_out: Layer
+    up: Layer
+    down: Layer
 
     def prepared(self, arithmetic: Arithmetic) -> "Block":
         heavy = ("qkv", "attention_out", "text_query", "up", "down")
@@ -44,7 +46,7 @@ class Text:
     """[layers, keys, 2, heads, head_dim]"""
     logit_bias: Tensor
     folded_values: Tensor | None
-    """[layers, heads * FOLDED_KEYS, width]: the values after the output projection, if there are few enough."""
+    """[layers, width, heads * FOLDED_KEYS]: the values after the output projection, if there are few enough."""
 
 
 def _plus_one(table: Tensor, *rows: int) -> Tensor:
@@ -63,18 +65,18 @@ class Transformer:
 
         # Latents are kept in the order that the output layer writes: position in the patch, then channel.
         patch = module.patch_embedding
-        self.patch_in = Affine(patch.weight.data.movedim(1, -1).flatten(1).contiguous(), patch.bias.data)
-        self.patch_out = affine(module.proj_out)
+        self.patch_in = Layer(patch.weight.data.movedim(1, -1).flatten(1).contiguous(), patch.bias.data)
+        self.patch_out = layer_of(module.proj_out)
         self.patch_values = len(self.patch_out.weight)
         self._text_in, self._text_mid = (
-            affine(embedder.text_embedder.linear_1),
-            affine(embedder.text_embedder.linear_2),
+            layer_of(embedder.text_embedder.linear_1),
+            layer_of(embedder.text_embedder.linear_2),
         )
 
         # Timesteps are whole numbers, so a table replaces the time embedding and keeps it independent of the batch.
         time = embedder.timesteps_proj(torch.arange(1001, device=patch.weight.device))
         time = embedder.time_embedder(time).detach()
-        projection = (tensor.float() for tensor in affine(embedder.time_proj))
+        projection = embedder.time_proj.weight.data.float(), embedder.time_proj.bias.data.float()
         self.block_time = F.linear(F.silu(time), *projection).unflatten(1, (6, -1))
         self.output_time = _plus_one(module.scale_shift_table, 1) + time[:, None]
 
@@ -88,16 +90,16 @@ class Transformer:
         qk_norm = torch.stack([video.norm_q.weight.data, video.norm_k.weight.data]).float()
         return Block(
             _plus_one(block.scale_shift_table, 1, 4),
-            affine(video.to_q, video.to_k, video.to_v),
+            layer_of(video.to_q, video.to_k, video.to_v),
             qk_norm.view(2, self.heads, self.head_dim),
-            affine(video.to_out[0]),
-            affine(block.norm2),
-            affine(text.to_q),
-            affine(text.to_k, text.to_v),
+            layer_of(video.to_out[0]),
+            torch.stack([block.norm2.weight.data, block.norm2.bias.data]).float(),
+            layer_of(text.to_q),
+            layer_of(text.to_k, text.to_v),
             text.norm_q.weight.data.float() * text.norm_k.weight.data.float() * self.head_dim**-0.5,
-            affine(text.to_out[0]),
-            affine(block.ffn.net[0].proj),
-            affine(block.ffn.net[2]),
+            layer_of(text.to_out[0]),
+            layer_of(block.ffn.net[0].proj),
+            layer_of(block.ffn.net[2]),
         )
 
     def rope(self, grid: tuple[int, int, int]) -> Tensor:
@@ -124,8 +126,8 @@ class Transformer:
         if padding:
             logit_bias[count - stored_padding : count].fill_(math.log(padding / stored_padding))
 
-        hidden = F.linear(F.gelu(F.linear(hidden, *self._text_in), approximate="tanh"), *self._text_mid)
-        stacked = torch.stack([F.linear(hidden, *block.text_key_value) for block in self.blocks]).unflatten(-1, (2, -1))
+        hidden = apply(self._text_mid, F.gelu(apply(self._text_in, hidden), approximate="tanh"))
+        stacked = torch.stack([apply(block.text_key_value, hidden) for block in self.blocks]).unflatten(-1, (2, -1))
         gains = torch.stack([block.text_key_gain for block in self.blocks])[:, None]
         stacked[:, :, 0] = F.rms_norm(stacked[:, :, 0].float(), gains.shape[-1:], eps=self.eps) * gains
         keys_values = stacked.unflatten(-1, (self.heads, self.head_dim))
@@ -136,9 +138,10 @@ class Transformer:
         values = F.pad(values.transpose(1, 2), (0, 0, 0, FOLDED_KEYS - values.shape[1]))
         folded = []
         for block, layer_values in zip(self.blocks, values, strict=True):
-            weight, bias = block.text_out
+            weight, bias, *_ = block.text_out
+            assert bias is not None
             # Each head's shares sum to 1, so each head can carry its part of the bias.
             folded.append(
                 torch.baddbmm(bias, layer_values, weight.T.unflatten(0, (self.heads, -1)), beta=1 / self.heads)
             )
-        return torch.stack(folded).flatten(1, 2)
+        return torch.stack(folded).flatten(1, 2).mT

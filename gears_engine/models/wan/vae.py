@@ -30,48 +30,58 @@ class Sum(NamedTuple):
     bias: Tensor
     residual: Tensor | None = None
 
-    def total(self) -> Tensor:
-        x = self.x.add_(self.bias.to(self.x.dtype))
-        return x if self.residual is None else x.add_(self.residual)
+    def write(self, out: Tensor, ops: Ops) -> Tensor:
+        return ops.norm_silu(*self, None, out, False)
 
 
 def _pixels_at_once(weight: Tensor) -> int:
-    if not weight.is_cuda or weight.shape[4] == 1:
+    if not weight.is_cuda or weight.shape[4] == 1 or weight.shape[1] != 96:
         return 1
-    return 8 if len(weight) < 16 else 2 if len(weight) == 96 else 1
+    return 8 if len(weight) < 16 else 2
 
 
 class CausalConv:
-    """cuDNN is slow with few output channels. Making several neighbouring `pixels` at once, as the channels of one
-    wider pixel, multiplies some zeros but fills the tensor cores. The memory layout comes out the same.
+    """cuDNN has no fast kernel for 96 channels, but a pair of such pixels is one pixel of 192 in memory.
+
+    Making several `pixels` at once from such pairs multiplies some zeros, and is still much faster.
     """
 
     def __init__(self, conv: Any, dtype: torch.dtype, pixels: int | None = None) -> None:
         weight = conv.weight.data
         self.bias = conv.bias.data.float()
-        self._padding = (0, weight.shape[3] // 2, weight.shape[4] // 2)
-        self._pixels = pixels or _pixels_at_once(weight)
+        self._pixels = pixels = pixels or _pixels_at_once(weight)
+        self._padding = (0, weight.shape[3] // 2, weight.shape[4] // 2 if pixels == 1 else 0)
+        if pixels > 1:
+            shifted = torch.cat([F.pad(weight, (i, pixels - 1 - i)) for i in range(pixels)])
+            weight = shifted.unflatten(4, (-1, 2)).movedim(5, 1).flatten(1, 2)
         self._weight = weight.to(dtype, memory_format=torch.channels_last_3d)
-        wide = torch.cat([F.pad(weight, (i, self._pixels - 1 - i)) for i in range(self._pixels)])
-        self._wide = wide.to(dtype, memory_format=torch.channels_last_3d) if self._pixels > 1 else self._weight
 
     def __call__(self, like: Tensor, write: Callable[[Tensor], Any], memory: Memory) -> Tensor:
         """Convolve, without bias, the frames that `write` puts into a tensor shaped as `like`."""
         frames, height, width, channels = like.shape
-        padded = like.new_empty(_HISTORY + frames, height, width, channels)
-        write(padded[_HISTORY:])
+        margin = int(self._pixels > 1)  # One pixel of padding, which is half of a pair and so cannot be cuDNN's.
+        padded = like.new_empty(_HISTORY + frames, height, width + 2 * margin, channels)
+        write(padded[_HISTORY:, :, margin : margin + width])
+        if margin:
+            padded[_HISTORY:, :, :: width + 1].zero_()
         if self in memory:
             padded[:_HISTORY] = memory[self]
         else:
             padded[:_HISTORY].zero_()
         memory[self] = padded[-_HISTORY:].clone()
-        weight, pixels = (self._wide, self._pixels) if width % self._pixels == 0 else (self._weight, 1)
-        out = F.conv3d(padded[None].movedim(-1, 1), weight, None, (1, 1, pixels), self._padding)
+        source = padded.view(1, len(padded), height, -1, self._weight.shape[1]).movedim(-1, 1)
+        out = F.conv3d(source, self._weight, None, (1, 1, max(1, self._pixels // 2)), self._padding)
         return out.movedim(1, -1).contiguous().view(frames, height, width, -1)
 
 
 def _gain(norm: Any) -> Tensor:
     return norm.gamma.data.flatten().float() * norm.scale
+
+
+def _gathered(x: Tensor) -> Tensor:
+    """`x.contiguous()`, moving 16 bytes at a time where it can: torch's strided copy goes element by element."""
+    whole = x.shape[-1] * x.element_size() % 16 == 0
+    return x.view(torch.complex128).contiguous().view(x.dtype) if whole else x.contiguous()
 
 
 def _pointwise(conv: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -100,12 +110,13 @@ class Residual:
 
 
 class FrameAttention:
-    def __init__(self, block: Any, dtype: torch.dtype) -> None:
+    def __init__(self, block: Any, dtype: torch.dtype, ops: Ops) -> None:
+        self._ops = ops
         self._gain, self._qkv = _gain(block.norm), _pointwise(block.to_qkv, dtype)
         self._weight, self._bias = _pointwise(block.proj, dtype)[0], block.proj.bias.data.float()
 
     def __call__(self, source: Sum, memory: Memory) -> Sum:
-        x = source.total()
+        x = source.write(source.x, self._ops)
         normed = (F.normalize(x.float(), dim=-1) * self._gain).to(x.dtype)
         q, k, v = F.linear(normed, *self._qkv).flatten(1, 2)[:, None].chunk(3, -1)
         attended = F.scaled_dot_product_attention(q, k, v)
@@ -115,7 +126,8 @@ class FrameAttention:
 class Upsample:
     """Doubles time, if it has a time convolution, then height and width."""
 
-    def __init__(self, block: Any, dtype: torch.dtype) -> None:
+    def __init__(self, block: Any, dtype: torch.dtype, ops: Ops) -> None:
+        self._ops = ops
         self._time = CausalConv(block.time_conv, dtype) if block.mode == "upsample3d" else None
         conv = block.resample[1]
         self._bias = conv.bias.data.float()
@@ -126,7 +138,7 @@ class Upsample:
         self._weight = weight.to(dtype, memory_format=torch.channels_last)
 
     def __call__(self, source: Sum, memory: Memory) -> Sum:
-        x = source.total()
+        x = source.write(source.x, self._ops)
         if self._time:
             x = self._double_time(self._time, x, memory)
         frames, height, width, _ = x.shape
@@ -136,7 +148,7 @@ class Upsample:
         doubled = out.as_strided(
             (frames, height, 2, width, 2, channels), (frame, row, row + 2 * channels, column, column + channels, 1)
         )
-        return Sum(doubled.contiguous().view(frames, 2 * height, 2 * width, channels), self._bias)
+        return Sum(_gathered(doubled).view(frames, 2 * height, 2 * width, channels), self._bias)
 
     def _double_time(self, conv: CausalConv, x: Tensor, memory: Memory) -> Tensor:
         """The video's first frame stays single, and the convolution never sees it."""
@@ -144,8 +156,9 @@ class Upsample:
         memory[self] = x.new_empty(0)
         if not len(rest):
             return first
-        pairs = Sum(conv(rest, lambda into: into.copy_(rest), memory), conv.bias).total()
-        return torch.cat((first, pairs.unflatten(-1, (2, -1)).movedim(-2, 1).flatten(0, 1)))
+        pairs = conv(rest, lambda into: into.copy_(rest), memory)
+        Sum(pairs, conv.bias).write(pairs, self._ops)
+        return torch.cat((first, _gathered(pairs.unflatten(-1, (2, -1)).movedim(-2, 1)).flatten(0, 1)))
 
 
 class Decoder:
@@ -157,12 +170,12 @@ class Decoder:
         self._conv_in = CausalConv(decoder.conv_in, dtype)
         self._layers: list[Callable[[Sum, Memory], Sum]] = [
             Residual(middle.resnets[0], dtype, ops),
-            FrameAttention(middle.attentions[0], dtype),
+            FrameAttention(middle.attentions[0], dtype, ops),
             Residual(middle.resnets[1], dtype, ops),
         ]
         for block in decoder.up_blocks:
             self._layers += [Residual(resnet, dtype, ops) for resnet in block.resnets]
-            self._layers += [Upsample(upsampler, dtype) for upsampler in block.upsamplers or ()]
+            self._layers += [Upsample(upsampler, dtype, ops) for upsampler in block.upsamplers or ()]
         self._layers.append(NormConv(decoder.norm_out, decoder.conv_out, dtype, ops))
         self._growth = 4 ** (len(decoder.up_blocks) - 1) * 2 ** sum(vae.config.temperal_downsample)
 

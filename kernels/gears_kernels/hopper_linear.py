@@ -1,0 +1,176 @@
+"""Launches `csrc/linear.cu`, for the calls of `linear` and for one more that adds its output to the residual stream."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gears_kernels import fp8, linear, nvrtc
+from gears_kernels.kernel import Kernel, Probe, opaque
+from gears_kernels.linear import Layer
+
+_TOKENS = 128
+_SHARED_BYTES = 200 * 1024
+
+
+class Epilogue(IntEnum):
+    STORE = 0
+    GELU = 1
+    ADD = 2
+    MEASURE = 3
+
+
+class Layout(NamedTuple):
+    columns: int
+    alternate: bool
+
+
+SPLIT, ALTERNATE = LAYOUTS = Layout(256, False), Layout(192, True)
+
+
+_Problem = nvrtc.structure(
+    "out bias weight_scales token_sizes reach out_sizes gate",
+    int64="gate_stride",
+    int="rows tokens outputs depth_steps tiles_per_row weights_per_row band",
+)
+
+
+def layout_for(epilogue: Epilogue, depth: int, outputs: int) -> Layout:
+    return SPLIT if depth > 4096 else ALTERNATE
+
+
+def defines(bits: int, epilogue: Epilogue, layout: Layout, dtype: torch.dtype) -> dict[str, int]:
+    slots = _SHARED_BYTES // (128 * (_TOKENS + layout.columns))
+    shape = {"COLUMNS": layout.columns, "ALTERNATE": layout.alternate, "SLOTS": slots}
+    return {"BITS": bits, "FP16": dtype == torch.float16, "EPILOGUE": epilogue, **shape}
+
+
+def _run(
+    epilogue: Epilogue,
+    out: Tensor,
+    x: Tensor,
+    sizes: Tensor | None,
+    layer: Layer,
+    gate: Tensor | None = None,
+    out_sizes: Tensor | None = None,
+) -> None:
+    weight, bias, scale, reach = layer
+    like = out if bias is None else bias
+    nvrtc.require_hopper(like)
+    (rows, tokens, depth), outputs, size = x.shape, weight.shape[-2], x.element_size()
+    if outputs % (64 if epilogue is Epilogue.MEASURE else 32) or depth * size % 16:
+        raise NotImplementedError("it needs outputs in multiples of 64 and inputs in multiples of 16 bytes")
+    if not out.is_contiguous():
+        raise ValueError("the output must be contiguous")
+    layout, own_weights = layout_for(epilogue, depth * size, outputs), weight.ndim == 3
+    # A cluster's blocks share their weights, so with own weights no cluster may span two rows.
+    span = nvrtc.CLUSTER if own_weights else 1
+    tiles_per_row, across = -(-tokens // (_TOKENS * span)) * span, -(-outputs // layout.columns)
+    gate = None if gate is None else nvrtc.aligned(gate).expand(rows, outputs)
+    problem = _Problem(
+        *nvrtc.addresses(out, bias, scale, sizes, reach, out_sizes, gate),
+        0 if gate is None else gate.stride(0),
+        *(
+            rows,
+            tokens,
+            outputs,
+            -(-depth * size // 128),
+            tiles_per_row,
+            outputs * own_weights,
+            16 if across > 12 else 1,
+        ),
+    )
+    # A thread's accumulators are 2 of every 8 columns. Fetching each 32 rows in this order makes them 8 in a run.
+    x, permuted = nvrtc.aligned(x), weight.contiguous().view(-1, 4, 4, 2, depth).transpose(1, 2)
+    weight_map = nvrtc.tensor_map(permuted, (layout.columns // 32 // nvrtc.CLUSTER, 4, 4, 2, 128 // size))
+    token_map = nvrtc.tensor_map(x, (_TOKENS, 128 // size))
+
+    chosen = defines(8 * size, epilogue, layout, like.dtype)
+    shared_bytes = chosen["SLOTS"] * (128 * (_TOKENS + layout.columns) + 16)
+    function = nvrtc.load("linear.cu", "linear", shared_bytes, x.device.index, **chosen)
+    clusters = -(-rows * tiles_per_row // nvrtc.CLUSTER) * across
+    nvrtc.launch(function, nvrtc.persistent_grid(clusters), 384, shared_bytes, token_map, weight_map, problem)
+
+
+def fused(
+    x: Tensor,
+    sizes: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    reach: Tensor | None,
+    parts: int,
+) -> tuple[Tensor, Tensor]:
+    outputs = weight.shape[-2]
+    if parts and outputs % (64 * parts):
+        raise NotImplementedError("it needs parts in multiples of 64")
+    out = (x if bias is None else bias).new_empty(*x.shape[:2], outputs)
+    squares = x.new_empty((*x.shape[:2], parts, outputs // parts // 64) if parts else (0, 0), dtype=torch.float32)
+    _run(
+        Epilogue.MEASURE if parts else Epilogue.STORE,
+        out,
+        x,
+        sizes,
+        Layer(weight, bias, scale, reach),
+        out_sizes=squares,
+    )
+    return out, squares.sum(-1)
+
+
+def gelu_reference(
+    x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor, scale: Tensor | None, reach: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """In FP8, each token's scale comes from a bound, since no tile of the product sees a whole token.
+
+    E4M3 is a floating type, so a bound some tens of times too high costs no precision. No lengths are returned.
+    """
+    if sizes is None or reach is None:
+        return linear.gelu_reference(x, sizes, weight, bias, scale, reach)
+    out = F.gelu(linear.product(x, sizes, weight, bias.float(), scale), approximate="tanh")
+    out_scale = (sizes[1] * reach[0] + reach[1] + 1e-12) / 448
+    return (out / out_scale[..., None]).clamp(max=448).to(fp8.E4M3), out_scale[None]
+
+
+def gelu_fused(
+    x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor, scale: Tensor | None, reach: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    out = x.new_empty(*x.shape[:2], len(weight))
+    out_sizes = x.new_empty((0,) if sizes is None else (1, *x.shape[:2]), dtype=torch.float32)
+    _run(Epilogue.GELU, out, x, sizes, Layer(weight, bias, scale, reach), out_sizes=out_sizes)
+    return out, out_sizes
+
+
+def add_reference(
+    stream: Tensor, first_row: int, gate: Tensor | None, x: Tensor, sizes: Tensor | None, *layer: Any
+) -> None:
+    """Add the output times `gate`, fp32 [rows, outputs], to the rows of `stream` from `first_row` on."""
+    out = linear.product(x, sizes, *layer[:3])
+    stream[first_row : first_row + len(x)] += out if gate is None else out * gate[:, None]
+
+
+def add_fused(
+    stream: Tensor,
+    first_row: int,
+    gate: Tensor | None,
+    x: Tensor,
+    sizes: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    reach: Tensor | None,
+) -> None:
+    _run(Epilogue.ADD, stream[first_row : first_row + len(x)], x, sizes, Layer(weight, bias, scale, reach), gate)
+
+
+def _add_example(probe: Probe) -> tuple[Any, ...]:
+    stream = probe.values(probe.rows + 1, probe.tokens, 3 * probe.width)
+    return stream, 1, probe.floats(probe.rows, 3 * probe.width), *linear.example(probe)
+
+
+KERNEL = Kernel("linear", opaque("hopper_linear", fused, linear.reference), linear.reference, linear.KERNEL.example)
+GELU = Kernel("linear_gelu", opaque("hopper_linear_gelu", gelu_fused, gelu_reference), gelu_reference, linear.example)
+ADD = Kernel(
+    "add_linear", opaque("add_linear", add_fused, lambda *_: None, mutates="stream"), add_reference, _add_example
+)

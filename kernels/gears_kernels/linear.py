@@ -1,0 +1,108 @@
+"""Linear layers in 16 bits or FP8, through the libraries. `hopper_linear` has our own kernels for the same calls.
+
+Each takes tokens, [rows, tokens, depth], and their sizes if they are FP8, then the fields of a `Layer`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gears_kernels import fp8
+from gears_kernels.kernel import Kernel, Probe, opaque
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    """[outputs, depth] or, in 16 bits and to give every row its own, [rows, outputs, depth]."""
+    bias: Tensor | None
+    scale: Tensor | None = None
+    """In FP8, per output."""
+    reach: Tensor | None = None
+    """In FP8, the longest weight row and the largest bias: `length * reach[0] + reach[1]` bounds a token's outputs."""
+
+    def in_fp8(self) -> Layer:
+        if self.scale is not None or self.bias is None:
+            return self
+        values, (scale, length) = fp8.reference(self.weight)
+        return Layer(values, self.bias, scale.clone(), torch.stack((length.max(), self.bias.float().abs().max())))
+
+
+def product(x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
+    """The layer in plain torch. In FP8 it is computed in fp32, which any device can do."""
+    if sizes is None or scale is None or bias is None:
+        return F.linear(x, weight, bias) if weight.ndim == 2 else x @ weight.mT
+    return (F.linear(x.float(), weight.float()) * sizes[0, ..., None] * scale + bias).to(bias.dtype)
+
+
+def _library_product(
+    x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor | None, scale: Tensor | None
+) -> Tensor:
+    if sizes is None or scale is None or bias is None:
+        return product(x, sizes, weight, bias, scale)
+    scales = sizes[0].view(-1, 1), scale[None]
+    out = torch._scaled_mm(x.flatten(0, 1), weight.T, *scales, bias, None, bias.dtype, use_fast_accum=True)
+    return out.unflatten(0, x.shape[:2])
+
+
+def _with_squares(out: Tensor, parts: int) -> tuple[Tensor, Tensor]:
+    if not parts:
+        return out, out.new_empty(0, dtype=torch.float32)
+    return out, torch.linalg.vector_norm(out.unflatten(-1, (parts, -1)), dim=-1, dtype=torch.float32).square()
+
+
+def reference(
+    x: Tensor,
+    sizes: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    reach: Tensor | None,
+    parts: int,
+) -> tuple[Tensor, Tensor]:
+    """The output, and per token the sum of squares of each of `parts` equal pieces of it, for a later RMSNorm."""
+    return _with_squares(product(x, sizes, weight, bias, scale), parts)
+
+
+def library(
+    x: Tensor,
+    sizes: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    reach: Tensor | None,
+    parts: int,
+) -> tuple[Tensor, Tensor]:
+    return _with_squares(_library_product(x, sizes, weight, bias, scale), parts)
+
+
+def gelu_reference(
+    x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor, scale: Tensor | None, reach: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The output's tanh GELU, in the same form as the tokens came in. In 16 bits the sizes are empty."""
+    out = product(x, sizes, weight, bias, scale)
+    return _with_squares(F.gelu(out, approximate="tanh"), 0) if sizes is None else fp8.reference(out, gelu=True)
+
+
+def gelu_library(
+    x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor, scale: Tensor | None, reach: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if sizes is not None:
+        return fp8.fused(_library_product(x, sizes, weight, bias, scale), gelu=True)
+    # On CUDA this is cuBLASLt's tanh GELU. On a CPU it would be the erf form, which is another function.
+    return _with_squares(
+        torch._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2]), 0
+    )
+
+
+def example(probe: Probe, *more: Any) -> tuple[Any, ...]:
+    weight = probe.values(3 * probe.width, probe.width, std=probe.width**-0.5)
+    (x,), layer = fp8.example(probe), Layer(weight, probe.values(len(weight)))
+    return (*fp8.reference(x), *layer.in_fp8(), *more) if probe.fp8 else (x, None, *layer, *more)
+
+
+KERNEL = Kernel("linear", opaque("linear", library, reference), reference, lambda probe: example(probe, 3))
+GELU = Kernel("linear_gelu", opaque("linear_gelu", gelu_library, gelu_reference), gelu_reference, example)
