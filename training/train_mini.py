@@ -27,7 +27,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--stages", nargs="+", choices=STAGES, default=STAGES, help="a stage reads the earlier ones from OUT")
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
     add("--seed", type=int, default=0, help="each stage derives its own from this")
-    for stage, steps, batch in (("vae", 12000, 6), ("flow", 10000, 128)):
+    for stage, steps, batch in (("vae", 5550, 6), ("flow", 5650, 128)):
         add(f"--{stage}-steps", type=int, default=steps, help="optimiser steps")
         add(f"--{stage}-batch", type=int, default=batch, help="clips per step")
         add(f"--{stage}-seconds", type=float, default=math.inf, help="end sooner, with the full rate decay")

@@ -82,7 +82,7 @@ NAMED = {
             768,
             4,
             fps=8,
-            defaults=Settings(size=(64, 64), frames=17, guidance=3.0, negative_prompt=""),
+            defaults=Settings(size=(64, 64), frames=17, guidance=1.5, negative_prompt=""),
         ),
         ModelSpec("wan-14b", "Wan-AI/Wan2.1-T2V-14B-Diffusers", 40, 128, 13824, 40),
     )
