@@ -36,14 +36,6 @@ DEVICE float unpack_16_bit(u32 pair, bool high) {
   return x;
 }
 
-template <bool IS_FP16>
-DEVICE void add_16_bit(void* to, uint4 pairs) {
-#define OPERANDS " [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
-  if constexpr (IS_FP16) asm volatile("red.global.add.noftz.v4.f16x2" OPERANDS);
-  else asm volatile("red.global.add.noftz.v4.bf16x2" OPERANDS);
-#undef OPERANDS
-}
-
 DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 four;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
@@ -57,10 +49,6 @@ DEVICE void load_8(float* to, const float* from) {
   const float4 low = __ldg((const float4*)from), high = __ldg((const float4*)from + 1);
   to[0] = low.x, to[1] = low.y, to[2] = low.z, to[3] = low.w, to[4] = high.x, to[5] = high.y, to[6] = high.z, to[7] = high.w;
 }
-
-DEVICE void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
-DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The maximum over the four lanes that share a row of an accumulator.
 template <typename T>
@@ -132,11 +120,22 @@ DEVICE void copy_box(u32 to, const TensorMap& map, u32 barrier, int x0, int x1, 
 #undef OPERANDS
 }
 
-DEVICE void copy_16_bytes(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+// Copies a box out of shared memory or, with ADD, adds it to what is there. Parts outside the tensor are left out.
+template <bool ADD>
+DEVICE void store_box(const TensorMap& map, u32 from, int x0, int x1, int x2) {
+#define OPERANDS ".bulk_group [%0, {%2, %3, %4, 0, 0}], [%1]; cp.async.bulk.commit_group;" ::"l"(&map), "r"(from), "r"(x0), "r"(x1), "r"(x2)
+  if constexpr (ADD) asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add" OPERANDS : "memory");
+  else asm volatile("cp.async.bulk.tensor.5d.global.shared::cta" OPERANDS : "memory");
+#undef OPERANDS
 }
 
-DEVICE void publish_copies() { asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory"); }
+// Waits until all but this thread's LATER last boxes have left shared memory.
+template <int LATER>
+DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LATER) : "memory");
+}
+
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Tensor cores
 
@@ -205,9 +204,9 @@ DEVICE void mma_wait(T (&result)[N]) {
 #define REGISTERS_36 " {" FIRST_32 ",%32,%33,%34,%35}, {%36,%37,%38,%39}, %40"
 #define REGISTERS_64 " {" FIRST_64 "}, {%64,%65,%66,%67}, %68"
 #define REGISTERS_68 " {" FIRST_64 ",%64,%65,%66,%67}, {%68,%69,%70,%71}, %72"
+#define REGISTERS_128 " {" FIRST_128 "}, {%128,%129,%130,%131}, %132"
 #define REGISTERS_TYPE const u32*
 #define REGISTERS_BIND "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-#define SHARED_64 " {" FIRST_64 "}, %64, %65"
 #define SHARED_96 " {" FIRST_96 "}, %96, %97"
 #define SHARED_128 " {" FIRST_128 "}, %128, %129"
 #define SHARED_TYPE u64

@@ -4,7 +4,7 @@
 // consumer warpgroups either split each tile, or ALTERNATE whole tiles so that one's epilogue hides behind the other's
 // products. The loader permutes the weights' rows as it describes them, so each thread ends up with runs of 8 outputs.
 //
-// Set by the loader: BITS (16 or 8), FP16, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS.
+// Set by the loader: BITS (16 or 8), FP16, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS, PANELS.
 #include "ring.cuh"
 
 enum { STORE, GELU, ADD, MEASURE };
@@ -12,6 +12,10 @@ enum { STORE, GELU, ADD, MEASURE };
 constexpr int TOKENS = 128, TOKEN_BYTES = TOKENS * 128, WEIGHT_BYTES = COLUMNS * 128;
 constexpr int HALVES = ALTERNATE ? 2 : 1;  // Of a tile's tokens, per warpgroup.
 constexpr int OUT_BYTES = BITS == 8 && EPILOGUE == GELU ? 1 : 2;
+// Each warp has its own scratch ahead of the ring: PANELS boxes of 16 tokens by 64 outputs on their way out, and then
+// the tile's factors and offsets.
+constexpr int PANEL_ROW_BYTES = 64 * OUT_BYTES, PANEL_BYTES = 16 * PANEL_ROW_BYTES;
+constexpr int WARP_PANEL_BYTES = PANELS * PANEL_BYTES, SCRATCH_BYTES = 8 * (WARP_PANEL_BYTES + 8 * COLUMNS);
 using Ring = RingOf<TOKEN_BYTES + WEIGHT_BYTES>;
 
 #if BITS == 8
@@ -23,8 +27,7 @@ DEFINE_PRODUCT(192, 96)
 DEFINE_PRODUCT(256, 128)
 
 struct Problem {
-  char* out;                  // [rows, tokens, outputs]
-  const uint4* bias;          // 16-bit, or null.
+  const u32* bias;           // 16-bit, or null.
   const float* weight_scales;  // FP8 only, as the next two.
   const float* token_sizes;   // Every token's scale, then every token's length.
   const float* reach;         // See Fp8Affine.
@@ -67,19 +70,6 @@ DEVICE void produce(const Problem& p, const TensorMap& tokens, const TensorMap& 
   }
 }
 
-// Eight outputs are `product * factor + offset`, before the token's own scale.
-DEVICE void load_columns(const Problem& p, int row, int column, float (&factor)[8], float (&offset)[8]) {
-  const uint4 bias = p.bias ? __ldg(p.bias + column / 8) : uint4{};
-  const u32 pairs[4] = {bias.x, bias.y, bias.z, bias.w};
-  UNROLL for (int i = 0; i < 8; i++) factor[i] = 1, offset[i] = unpack_16_bit<FP16>(pairs[i / 2], i % 2);
-  if (BITS == 8) load_8(factor, p.weight_scales + column);
-  if (EPILOGUE == ADD && p.gate) {
-    float gate[8];
-    load_8(gate, p.gate + row * p.gate_stride + column);
-    UNROLL for (int i = 0; i < 8; i++) factor[i] *= gate[i], offset[i] *= gate[i];
-  }
-}
-
 // GELU's tanh form, times 2 * `half_scale`.
 DEVICE float gelu(float x, float half_scale) {
   float t = x * fmaf(x * x, 0.0356774081f, 0.7978845608f);
@@ -87,82 +77,105 @@ DEVICE float gelu(float x, float half_scale) {
   return fmaf(x * half_scale, t, x * half_scale);
 }
 
-DEVICE void write_8(char* to, const float (&y)[8]) {
-  if constexpr (OUT_BYTES == 1) {
-    *(uint2*)to = {pack_e4m3(y[0], y[1], y[2], y[3]), pack_e4m3(y[4], y[5], y[6], y[7])};
-  } else {
-    const uint4 pairs = {pack_16_bit<FP16>(y[0], y[1]), pack_16_bit<FP16>(y[2], y[3]), pack_16_bit<FP16>(y[4], y[5]),
-                         pack_16_bit<FP16>(y[6], y[7])};
-    // Each element is added to once, so the result does not depend on any order.
-    if (EPILOGUE == ADD) add_16_bit<FP16>(to, pairs);
-    else *(uint4*)to = pairs;
+// What one warp does with its part of a tile: tokens `first` to `first + 15` and, with two halves, the same 64 on.
+struct Epilogue {
+  char* panels;
+  float4* columns;  // Per two outputs, their factors and offsets: output = product * token's scale * factor + offset.
+  float scale[2 * HALVES], length[2 * HALVES];
+  int sent = 0;
+
+  DEVICE Epilogue(char* scratch) {
+    const int warp = threadIdx.x / 32 - 4;
+    panels = scratch + warp * WARP_PANEL_BYTES;
+    columns = (float4*)(scratch + 8 * WARP_PANEL_BYTES) + warp * COLUMNS / 2;
   }
-}
 
-// This thread has tokens `first`, `first + 8` and, with two halves, the same 64 further on.
-DEVICE void finish(const Problem& p, const Tile& tile, int first, const float (&products)[HALVES][COLUMNS / 2]) {
-  if (tile.row >= p.rows) return;
-  const i64 token = (i64)tile.row * p.tokens + first;
-  const int column = tile.column + threadIdx.x % 4 * 8;
-  auto ahead = [](int r) { return r / 2 * 64 + r % 2 * 8; };
-  auto present = [&](int r) { return first + ahead(r) < p.tokens; };
+  DEVICE static int token(int first, int r) { return first + r / 2 * 64 + r % 2 * 8 + threadIdx.x % 32 / 4; }
 
-  float scale[2 * HALVES], half_scale[2 * HALVES], squares[2 * HALVES] = {};
-  UNROLL for (int r = 0; r < 2 * HALVES; r++) {
-    scale[r] = BITS == 8 && present(r) ? __ldg(p.token_sizes + token + ahead(r)) : 1;
-    half_scale[r] = 0.5f;
-    if (OUT_BYTES == 1 && present(r)) {
-      const float length = __ldg(p.token_sizes + (i64)p.rows * p.tokens + token + ahead(r));
-      const float out_scale = (length * __ldg(p.reach) + __ldg(p.reach + 1) + 1e-12f) * (1.0f / 448);
-      if (column == 0) p.out_sizes[token + ahead(r)] = out_scale;
-      half_scale[r] = __fdividef(0.5f, out_scale);
+  // Before the products, so that no load is waited for after them.
+  DEVICE void prepare(const Problem& p, const Tile& tile, int first) {
+    const int row = min(tile.row, p.rows - 1);
+    __syncwarp();
+    UNROLL for (int i = 0; i < COLUMNS / 64; i++) {
+      const int pair = 32 * i + threadIdx.x % 32, column = min(tile.column + 2 * pair, p.outputs - 2);
+      const u32 bias = p.bias ? __ldg(p.bias + column / 2) : 0;
+      float2 factor = {1, 1}, gate = {1, 1};
+      if (BITS == 8) factor = __ldg((const float2*)(p.weight_scales + column));
+      if (EPILOGUE == ADD && p.gate) gate = __ldg((const float2*)(p.gate + row * p.gate_stride + column));
+      columns[pair] = {factor.x * gate.x, factor.y * gate.y, unpack_16_bit<FP16>(bias, 0) * gate.x, unpack_16_bit<FP16>(bias, 1) * gate.y};
     }
-  }
-
-  char* out = p.out + (token * p.outputs + column) * OUT_BYTES;
-  UNROLL for (int run = 0; run < COLUMNS / 32; run++) {
-    if (tile.column + 32 * run >= p.outputs) break;
-    float factor[8], offset[8];
-    load_columns(p, tile.row, column + 32 * run, factor, offset);
     UNROLL for (int r = 0; r < 2 * HALVES; r++) {
-      float y[8];
-      UNROLL for (int i = 0; i < 8; i++) {
-        y[i] = fmaf(products[r / 2][16 * run + i / 2 * 4 + r % 2 * 2 + i % 2] * scale[r], factor[i], offset[i]);
-        if (EPILOGUE == GELU) y[i] = gelu(y[i], half_scale[r]);
-        if (EPILOGUE == MEASURE) squares[r] = fmaf(y[i], y[i], squares[r]);
+      const i64 at = (i64)row * p.tokens + min(token(first, r), p.tokens - 1);
+      scale[r] = BITS == 8 ? __ldg(p.token_sizes + at) : 1;
+      if (OUT_BYTES == 1) length[r] = __ldg(p.token_sizes + (i64)p.rows * p.tokens + at) * __ldg(p.reach) + __ldg(p.reach + 1);
+    }
+    __syncwarp();
+  }
+
+  DEVICE void finish(const Problem& p, const TensorMap& out, const Tile& tile, int first, const float (&products)[HALVES][COLUMNS / 2]) {
+    if (tile.row >= p.rows) return;
+    const int lane = threadIdx.x % 32;
+    // One lane of a quad writes what belongs to a token.
+    auto per_token = [&](int r, int count, int index, float value) {
+      if (lane % 4 == 0 && token(first, r) < p.tokens) p.out_sizes[((i64)tile.row * p.tokens + token(first, r)) * count + index] = value;
+    };
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      float half_scale[2] = {0.5f, 0.5f};
+      UNROLL for (int r = 0; r < 2 * (OUT_BYTES == 1); r++) {
+        const float out_scale = (length[2 * half + r] + 1e-12f) * (1.0f / 448);
+        if (tile.column == 0) per_token(2 * half + r, 1, 0, out_scale);
+        half_scale[r] = __fdividef(0.5f, out_scale);
       }
-      if (present(r)) write_8(out + (ahead(r) * p.outputs + 32 * run) * OUT_BYTES, y);
-      if (EPILOGUE == MEASURE && run % 2) {
-        const float sum = quad_sum(squares[r]);
-        if (present(r) && column == tile.column) p.out_sizes[((token + ahead(r)) * p.outputs + column) / 64 + run / 2] = sum;
-        squares[r] = 0;
+      UNROLL for (int panel = 0; panel < COLUMNS / 64; panel++) {
+        if (tile.column + 64 * panel >= p.outputs) break;
+        char* box = panels + sent * PANEL_BYTES;
+        sent = sent + 1 == PANELS ? 0 : sent + 1;
+        if (lane == 0) wait_for_stores<PANELS - 1>();
+        __syncwarp();
+
+        float squares[2] = {};
+        UNROLL for (int run = 2 * panel; run < 2 * panel + 2; run++) {
+          float y[2][8];
+          UNROLL for (int j = 0; j < 4; j++) {
+            const float4 pair = columns[16 * run + lane % 4 * 4 + j];
+            UNROLL for (int i = 0; i < 4; i++) {
+              const int r = i / 2;
+              float x = fmaf(products[half][16 * run + 4 * j + i] * scale[2 * half + r], i % 2 ? pair.y : pair.x, i % 2 ? pair.w : pair.z);
+              if (EPILOGUE == MEASURE) squares[r] = fmaf(x, x, squares[r]);
+              y[r][2 * j + i % 2] = EPILOGUE == GELU ? gelu(x, half_scale[r]) : x;
+            }
+          }
+          UNROLL for (int r = 0; r < 2; r++) {
+            const int plain = (lane / 4 + 8 * r) * PANEL_ROW_BYTES + (run % 2 * 32 + lane % 4 * 8) * OUT_BYTES;
+            write_8(box + (plain ^ (plain >> 3 & PANEL_ROW_BYTES - 16)), y[r]);
+          }
+        }
+        publish_stores();
+        __syncwarp();
+        // ADD touches each element once, so its result does not depend on any order.
+        if (lane == 0) store_box<EPILOGUE == ADD>(out, shared_address(box), tile.column + 64 * panel, first + 64 * half, tile.row);
+        UNROLL for (int r = 0; r < 2 * (EPILOGUE == MEASURE); r++)
+          per_token(2 * half + r, p.outputs / 64, tile.column / 64 + panel, quad_sum(squares[r]));
       }
     }
   }
-}
 
-// Asks for what the epilogue will touch, so that it arrives during the products.
-DEVICE void prefetch(const Problem& p, const Tile& tile, int first) {
-  if (tile.row >= p.rows) return;
-  const int column = min(tile.column + (int)threadIdx.x % 8 * 32, p.outputs - 32);
-  if (p.bias) prefetch_l1(p.bias + column / 8);
-  if (BITS == 8) prefetch_l1(p.weight_scales + column);
-  if (EPILOGUE == ADD && p.gate) prefetch_l1(p.gate + tile.row * p.gate_stride + column);
-  UNROLL for (int r = 0; r < 2 * HALVES; r++) {
-    const i64 token = (i64)tile.row * p.tokens + min(first + r / 2 * 64 + r % 2 * 8, p.tokens - 1);
-    const int line = min(tile.column + (int)threadIdx.x % 4 * 64, min(tile.column + COLUMNS, p.outputs) - 32);
-    if (BITS == 8) prefetch_l1(p.token_sizes + token);
-    if (EPILOGUE == ADD) prefetch_l2(p.out + (token * p.outputs + line) * 2);
+  DEVICE static void write_8(char* to, const float (&y)[8]) {
+    auto pair = [&](int i) { return pack_16_bit<FP16>(y[i], y[i + 1]); };
+    if constexpr (OUT_BYTES == 1) *(uint2*)to = {pack_e4m3(y[0], y[1], y[2], y[3]), pack_e4m3(y[4], y[5], y[6], y[7])};
+    else *(uint4*)to = {pair(0), pair(2), pair(4), pair(6)};
   }
-}
+};
 
-DEVICE void consume(const Problem& p, Ring ring, int group) {
+DEVICE void consume(const Problem& p, const TensorMap& out, char* scratch, Ring ring, int group) {
+  Epilogue epilogue(scratch);
   const int top = ALTERNATE ? 0 : 64 * group;
   if (ALTERNATE) ring.skip(group * p.depth_steps);
   for (int number = ALTERNATE ? group : 0;; number += HALVES) {
     const Tile tile(p, number);
-    if (!tile.exists) return;
-    const int first = tile.token + top + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    if (!tile.exists) return wait_for_stores<0>();
+    const int first = tile.token + top + threadIdx.x / 32 % 4 * 16;
+    if (ALTERNATE) epilogue.prepare(p, tile, first);
     if (ALTERNATE && number > 0) named_barrier_wait(1 + group, 256);
 
     float products[HALVES][COLUMNS / 2];
@@ -177,25 +190,26 @@ DEVICE void consume(const Problem& p, Ring ring, int group) {
       return at;
     };
     Ring before = start_step(false);
+    if (!ALTERNATE) epilogue.prepare(p, tile, first);
     for (int step = 1; step < p.depth_steps; step++) {
       const Ring at = start_step(true);
       mma_wait<1>();
       before.release();
       before = at;
-      if (step == max(1, p.depth_steps - 8)) prefetch(p, tile, first);
     }
     if (ALTERNATE && !tile.is_last) named_barrier_arrive(2 - group, 256);
     UNROLL for (int half = 0; half < HALVES; half++) mma_wait<0>(products[half]);
     before.release();
     if (ALTERNATE) ring.skip(p.depth_steps);
-    finish(p, tile, first, products);
+    epilogue.finish(p, out, tile, first, products);
   }
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
-    linear(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap weights, const __grid_constant__ Problem p) {
+    linear(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap weights,
+           const __grid_constant__ TensorMap out, const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char shared[];
-  const Ring ring{shared_address(shared)};
+  const Ring ring{shared_address(shared) + SCRATCH_BYTES};
   ring.open(ALTERNATE ? 4 : 8);
-  specialise<2, 232>([&] { produce(p, tokens, weights, ring); }, [&](int group) { consume(p, ring, group); });
+  specialise<2, 232>([&] { produce(p, tokens, weights, ring); }, [&](int group) { consume(p, out, shared, ring, group); });
 }

@@ -1,13 +1,13 @@
 // Norms, rotates and quantises queries and keys for 8-bit attention. See attention_8bit.py for the arithmetic.
 //
-// A block takes a run of 32 tokens through all heads, so their rotations are loaded once. A thread has 32 channels of
+// A block takes a run of 64 tokens through all heads, so their rotations are loaded once. A thread has 32 channels of
 // one token, in four pieces of 8, and mixes them with a Hadamard transform. It writes them side by side: the order of
 // the channels does not matter, since queries and keys share it.
 //
 // Set by the loader: FP16, HEAD_DIM.
 #include "hopper.cuh"
 
-constexpr int RUN = 32, LANES = HEAD_DIM / 32, WARPS = RUN * LANES / 32;
+constexpr int RUN = 64, LANES = HEAD_DIM / 32, WARPS = RUN * LANES / 32;
 
 struct Problem {
   const uint4* qkv;      // [rows, tokens, 3, heads, HEAD_DIM]
@@ -26,12 +26,12 @@ DEVICE void load_vector(float (&to)[32], const float* from) {
   UNROLL for (int piece = 0; piece < 4; piece++) load_8(to + 8 * piece, from + 8 * (piece * LANES + threadIdx.x % LANES));
 }
 
-extern "C" __global__ void __launch_bounds__(RUN * LANES) quantise_attention(const __grid_constant__ Problem p) {
+extern "C" __global__ void __launch_bounds__(RUN * LANES, 2) quantise_attention(const __grid_constant__ Problem p) {
   __shared__ float peaks[2][WARPS];
   const int run = blockIdx.x, is_key = blockIdx.y, row = blockIdx.z, lane = threadIdx.x % LANES, within = threadIdx.x / LANES;
   const int token = min(run * RUN + within, p.tokens - 1);
   // A run's keys go to the columns of the logits that one lane of a quad holds.
-  const int place = is_key ? run / 4 * 128 + within / 2 * 8 + run % 4 * 2 + within % 2 : run * RUN + within;
+  const int place = is_key ? run / 4 * (4 * RUN) + within / 2 * 8 + run % 4 * 2 + within % 2 : run * RUN + within;
   const i64 part = ((i64)row * p.tokens + token) * 3 + is_key;
   const uint4* from = p.qkv + part * p.heads * (HEAD_DIM / 8) + lane;
 
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(RUN * LANES) quantise_attention(con
     UNROLL for (int i = 0; i < 32; i++) peak = max(peak, fabsf(x[i]));
     if (is_key) {
       peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
-      peaks[head % 2][threadIdx.x / 32] = peak;
+      if (threadIdx.x % 32 == 0) peaks[head % 2][threadIdx.x / 32] = peak;
       __syncthreads();
       UNROLL for (int warp = 0; warp < WARPS; warp++) peak = max(peak, peaks[head % 2][warp]);
       if (threadIdx.x == 0) p.tile_scales[row_and_head * (gridDim.x + 4) + 4 + run].x = peak * (1.0f / 127);

@@ -2,7 +2,6 @@
 #pragma once
 
 DEFINE_MMA(multiply_keys, "m64n128k16" TYPES_16, REGISTERS, float, "f", 64, ", 1, 1, 0")
-DEFINE_MMA(multiply_keys, "m64n128k16" TYPES_16, SHARED, float, "f", 64, ", 1, 1, 0, 0")
 #if HEAD_DIM == 128
 DEFINE_MMA(multiply_values, "m64n128k16" TYPES_16, REGISTERS, float, "f", 64, ", 1, 1, 1")
 #else
@@ -11,58 +10,64 @@ DEFINE_MMA(multiply_values, "m64n64k16" TYPES_16, REGISTERS, float, "f", 32, ", 
 
 using Logit = float;
 constexpr bool VALUES_TRANSPOSED = false;
-constexpr int SLOT_SUFFIX_BYTES = 0;
+constexpr bool FEW_REGISTERS = CONSUMERS == 3;
+constexpr int EXTRA_VALUE_BYTES = 0;
 
-DEVICE void fill_slot_suffix(char*) {}
+DEVICE void prepare_value_slot(char*) {}
 
+// Softmax is the same whatever reference is taken off a row's logits. The maximum is only one that cannot overflow.
+// Here a tile is first weighed against the reference as it stands, and again only if its sum shows that to be too low.
+// bf16 weights have fp32's range, so their reference can start at zero, and then costs nothing at all.
 struct Softmax {
-  // Weights are relative to a reference logit that moves only when one would pass 2^HEADROOM, which fp16 still holds.
-  // That is rare, so most tiles need no row maximum and no rescaling.
-  static constexpr float HEADROOM = 12;
+  static constexpr float LARGEST_SUM = FP16 ? 0x1p15f : 0x1p80f, FREE_RANGE = FP16 ? 0 : 64;
 
   float out[HEAD_DIM / 2] = {}, reference[2] = {}, sum[2] = {}, scale;
   u32 weights[KEYS / 4];
+  bool plain = false;  // In the whole warp, the scale is 1 and the references are 0.
 
   DEVICE Softmax(float logit_scale, const float*, const float2*, int, int, int, int) : scale(logit_scale) {}
 
-  // Turns logits into weights, in place. Of the FIRST tile, only `present` keys exist.
+  // Of the FIRST tile, only `present` keys exist.
   template <bool FIRST>
   DEVICE void weigh(float (&x)[KEYS / 2], int present) {
     UNROLL for (int i = 0; i < KEYS / 2; i++)
       if (FIRST && i / 4 * 8 + i % 2 >= present - (int)threadIdx.x % 4 * 2) x[i] = MINUS_INFINITY;
-    // As integers, positive floats keep their order and negative ones stay below them. Integers have a three-way max.
-    int top[2] = {};
+    float added[2];
+    if (!FIRST && plain) exponentiate<true>(x, added);
+    else if (!FIRST) exponentiate<false>(x, added);
+    if (FIRST || __any_sync(~0u, added[0] + added[1] > LARGEST_SUM)) {
+      move_reference<FIRST>(x);
+      exponentiate<false>(x, added);
+    }
+    UNROLL for (int r = 0; r < 2; r++) sum[r] += added[r];
+  }
+
+  template <bool PLAIN>
+  DEVICE void exponentiate(const float (&x)[KEYS / 2], float (&added)[2]) {
+    auto weight = [&](int i) { return exp2_fast(PLAIN ? x[i] : fmaf(x[i], scale, -reference[i / 2 % 2])); };
     UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
-      const int r = i / 2 % 2;
-      x[i] = fmaf(x[i], scale, -reference[r]);
-      x[i + 1] = fmaf(x[i + 1], scale, -reference[r]);
-      top[r] = max(top[r], max(__float_as_int(x[i]), __float_as_int(x[i + 1])));
-    }
-    if (FIRST || __any_sync(~0u, max(top[0], top[1]) > __float_as_int(HEADROOM))) move_reference(x, FIRST);
-    UNROLL for (int i = 0; i < KEYS / 2; i++) {
-      x[i] = exp2_fast(x[i]);
-      sum[i / 2 % 2] += x[i];
-      pin(x[i]);  // Keeps this ahead of the wait for the values.
+      const float low = weight(i), high = weight(i + 1);
+      added[i / 2 % 2] = i < 4 ? low + high : added[i / 2 % 2] + low + high;
+      weights[i / 2] = pack_16_bit<FP16>(low, high);
     }
   }
 
-  DEVICE void pack(const float (&x)[KEYS / 2]) {
-    UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i] = pack_16_bit<FP16>(x[2 * i], x[2 * i + 1]);
-  }
-
-  DEVICE void move_reference(float (&x)[KEYS / 2], bool first) {
-    float rise[2] = {x[0], x[2]}, fade[2];
-    UNROLL for (int i = 0; i < KEYS / 2; i++) rise[i / 2 % 2] = max(rise[i / 2 % 2], x[i]);
+  template <bool FIRST>
+  DEVICE void move_reference(const float (&x)[KEYS / 2]) {
+    float top[2] = {x[0], x[2]};
+    UNROLL for (int i = 0; i < KEYS / 2; i++) top[i / 2 % 2] = max(top[i / 2 % 2], x[i]);
     UNROLL for (int r = 0; r < 2; r++) {
-      rise[r] = quad_max(first ? rise[r] : max(rise[r], 0.0f));
-      reference[r] += rise[r];
-      fade[r] = exp2_fast(-max(rise[r], 0.0f));
-      sum[r] *= fade[r];
+      const float peak = quad_max(top[r]) * scale;
+      if (FIRST) {
+        reference[r] = fabsf(peak) < FREE_RANGE ? 0 : peak;
+      } else {
+        const float fade = exp2_fast(min(reference[r] - peak, 0.0f));
+        reference[r] = max(reference[r], peak);
+        sum[r] *= fade;
+        UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) out[i / 2 * 4 + 2 * r + i % 2] *= fade;
+      }
     }
-    UNROLL for (int i = 0; i < KEYS / 2; i++) x[i] -= rise[i / 2 % 2];
-    if (first) return;
-    wait_values();
-    UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) out[i] *= fade[i / 2 % 2];
+    plain = FIRST && !FP16 && __all_sync(~0u, scale == 1 && reference[0] == 0 && reference[1] == 0);
   }
 
   DEVICE void start_values(u32 address) {
@@ -75,9 +80,10 @@ struct Softmax {
     mma_commit();
   }
 
-  DEVICE void wait_values() { mma_wait<0>(out); }
-
-  DEVICE void collect() {}
+  template <int LATER>
+  DEVICE void finish_values() {
+    mma_wait<LATER>(out);
+  }
 
   DEVICE float total(int r) const { return quad_sum(sum[r]); }
 };

@@ -97,7 +97,8 @@ for kernel in PORTABLE:
 
 
 @pytest.mark.parametrize(
-    "wrong", [lambda q, k, v: v * torch.nan, lambda q, k, v: attention.reference(q, k[:, 1:], v[:, 1:])]
+    "wrong",
+    [lambda q, k, v, scale: v * torch.nan, lambda q, k, v, scale: attention.reference(q, k[:, 1:], v[:, 1:], scale)],
 )
 def test_an_attention_back_end_with_wrong_values_is_refused(monkeypatch, wrong):
     monkeypatch.setitem(attention.BACKENDS, "cudnn", lambda: wrong)
@@ -106,23 +107,23 @@ def test_an_attention_back_end_with_wrong_values_is_refused(monkeypatch, wrong):
 
 
 @pytest.mark.parametrize(
-    ("backend", "module", "function"),
+    ("backend", "module", "function", "scale"),
     [
-        ("flash-attn-3", "flash_attn_interface", "flash_attn_func"),
-        ("flash-attn-2", "flash_attn", "flash_attn_func"),
-        ("xformers", "xformers/ops", "memory_efficient_attention"),
+        ("flash-attn-3", "flash_attn_interface", "flash_attn_func", "softmax_scale"),
+        ("flash-attn-2", "flash_attn", "flash_attn_func", "softmax_scale"),
+        ("xformers", "xformers/ops", "memory_efficient_attention", "scale"),
     ],
 )
 @pytest.mark.parametrize("broken", [False, True])
 def test_optional_libraries_are_found_and_a_broken_one_is_named(
-    tmp_path, monkeypatch, backend, module, function, broken
+    tmp_path, monkeypatch, backend, module, function, scale, broken
 ):
     path = tmp_path / f"{module}.py"
     path.parent.mkdir(exist_ok=True)
     path.write_text(
         "raise OSError('undefined symbol')"
         if broken
-        else f"from gears_kernels.attention import reference as {function}"
+        else f"from gears_kernels.attention import reference\n{function} = lambda *qkv, {scale}: reference(*qkv, {scale})"
     )
     monkeypatch.syspath_prepend(tmp_path)
     try:

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from gears_kernels.attention import query_gain
+
 KINDS = ("gaussian", "key offset", "outlier channels")
 
 
 def attention_input(kind: str, rows: int, tokens: int, heads: int, head_dim: int, device: torch.device) -> Tensor:
-    """Queries, keys and values in bf16, as [rows, tokens, 3, heads, head_dim]."""
+    """Queries, keys and values in bf16, as [rows, tokens, 3, heads, head_dim], for use at `NATURAL_SCALE`."""
     generator = torch.Generator(device).manual_seed(0)
     qkv = torch.randn(rows, tokens, 3, heads, head_dim, device=device, generator=generator)
     q, k, v = qkv.unbind(2)
@@ -17,4 +19,5 @@ def attention_input(kind: str, rows: int, tokens: int, heads: int, head_dim: int
     elif kind == "outlier channels":
         k[..., [3, 40]] *= 15
         v[..., [5, 41]] *= 15
+    q *= query_gain(head_dim)
     return qkv.bfloat16()

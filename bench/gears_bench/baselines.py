@@ -99,7 +99,9 @@ def baseline(name: str, workload: Workload) -> Iterator[Baseline]:
         transformer, vae = _tuned_transformer(transformer, name == "tuned-8"), sixteen_bit_vae(workload)
         # diffusers cannot find every build of FlashAttention-3, so it is handed the best library directly.
         attend = attention.kernel(workload.library).fused
-        patch = mock.patch.object(transformer_wan, "dispatch_attention_fn", lambda q, k, v, **_: attend(q, k, v))
+        patch = mock.patch.object(
+            transformer_wan, "dispatch_attention_fn", lambda q, k, v, **_: attend(q, k, v, q.shape[-1] ** -0.5)
+        )
     with patch, torch.no_grad():
         yield Baseline(workload, transformer, vae, batch_branches=name != "stock")
 

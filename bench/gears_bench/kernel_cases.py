@@ -22,6 +22,7 @@ from gears_kernels import (
     solver_step,
     text_attention,
 )
+from gears_kernels.hopper_attention import NATURAL_SCALE
 from gears_kernels.kernel import Kernel, Probe
 
 Call = Callable[[], Any]
@@ -42,15 +43,15 @@ def attention_cases(probe: Probe) -> Iterator[Case]:
     (q, k, v), flops = qkv.unbind(2), 4 * probe.rows * probe.tokens**2 * probe.width
     shape = f"{probe.heads} x {probe.tokens} x {probe.head_dim}"
 
-    def library(name: str, *inputs: torch.Tensor) -> Call:
-        return lambda: attention.BACKENDS[name]()(*inputs)
+    def library(name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Call:
+        return lambda: attention.BACKENDS[name]()(q, k, v, NATURAL_SCALE)
 
     peers = {name: library(name, q, k, v) for name in attention.BACKENDS if name not in ("hopper", "sdpa")}
     yield Case(f"16-bit attention, {shape}", library("hopper", q, k, v), peers, flops)
 
     q8, k8, v8, *scales = attention_8bit.quantise(qkv, None, None, None, 0)
     peers = {"flash-attn-3 in FP8": library("flash-attn-3", *qkv.to(fp8.E4M3).unbind(2))}
-    ours = functools.partial(hopper_attention.run, q8, k8, v8, qkv.dtype, (scales[0], scales[1]))
+    ours = functools.partial(hopper_attention.run, q8, k8, v8, NATURAL_SCALE, qkv.dtype, (scales[0], scales[1]))
     yield Case(f"8-bit attention, {shape}", ours, peers, flops, bits=8)
 
 
@@ -98,7 +99,7 @@ def block_cases(probe: Probe) -> Iterator[Case]:
     keys, values = probe.values(2, probe.rows, 512, probe.heads, probe.head_dim)
 
     def all_512_keys() -> torch.Tensor:
-        return attention.reference(F.rms_norm(query, query.shape[-1:]).unflatten(-1, store.shape[-2:]), keys, values)
+        return attention.reference(F.rms_norm(query, query.shape[-1:]).unflatten(-1, store.shape[-2:]), keys, values, 1)
 
     moved = activation * (1.5 + 0.5 * text_attention.FOLDED_KEYS / probe.head_dim)
     yield Case("text_attention", lambda: text_attention.fused(*text), {"SDPA on 512 keys": all_512_keys}, bytes=moved)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gears_kernels.hopper_attention import NATURAL_SCALE
 from gears_kernels.linear import Layer, product
 from gears_kernels.selection import Ops
 
@@ -78,13 +79,13 @@ class Arithmetic:
         return Tokens(values, None if layer.scale is None else sizes)
 
     def attend(self, tokens: Tokens, qkv: Layer, norm_weight: Tensor, rope: Tensor, eps: float) -> Tokens:
-        """Self-attention, from the projection to queries, keys and values, whose norm spans all heads."""
+        """Self-attention, from the projection to queries, keys and values. `norm_weight` includes `query_gain`."""
         projected, squares = self.linear(tokens, qkv, 3 if self.attention_8bit else 0)
         projected = projected.unflatten(-1, (3, *norm_weight.shape[1:]))
         if self.attention_8bit:
             return Tokens(self.ops.attention_8bit(projected, squares, norm_weight, rope, eps).flatten(2))
         q, k = self.ops.qk_norm_rope(projected, norm_weight, rope, eps).unbind(2)
-        return Tokens(self.ops.attention(q, k, projected[:, :, 2]).flatten(2))
+        return Tokens(self.ops.attention(q, k, projected[:, :, 2], NATURAL_SCALE).flatten(2))
 
     def _suited(self, tokens: Tokens, layer: Layer) -> tuple[Tensor, Tensor | None]:
         return self.ops.quantise(tokens.values) if layer.scale is not None and tokens.sizes is None else tokens

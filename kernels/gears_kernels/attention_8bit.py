@@ -15,10 +15,12 @@ from torch import Tensor
 
 from gears_kernels import hopper_attention, nvrtc, qk_norm_rope
 from gears_kernels._triton import tl, triton
-from gears_kernels.hopper_attention import KEYS
+from gears_kernels.attention import query_gain
+from gears_kernels.hopper_attention import NATURAL_SCALE
 from gears_kernels.kernel import Kernel, Probe, opaque
 from gears_kernels.qk_norm_rope import rotate
 
+KEYS = hopper_attention.KEYS[8]
 _RUN = KEYS // 4
 """Consecutive keys that share a scale."""
 _SAMPLED_KEYS = 64
@@ -44,9 +46,9 @@ def reference(qkv: Tensor, squares: Tensor | None, weight: Tensor | None, rope: 
     """The kernels' arithmetic, step by step.
 
     Arguments are those of `qk_norm_rope`, and per token the sums of squares of its query, key and value. Without them
-    queries and keys are taken as they are.
+    queries and keys are taken as they are. The softmax scale is `NATURAL_SCALE`.
     """
-    tokens, head_dim = qkv.shape[1], qkv.shape[-1]
+    tokens = qkv.shape[1]
     qk = (
         qkv[:, :, :2].float()
         if weight is None or rope is None
@@ -63,7 +65,7 @@ def reference(qkv: Tensor, squares: Tensor | None, weight: Tensor | None, rope: 
     q, k = ((x / s).round() * s for x, s in ((q, scale(q, (-1,), 127)), (k, scale(k, (-2, -1), 127))))
     v = (v / scale(v, (-2, -1), 448)).to(torch.float8_e4m3fn).float() * scale(v, (-2, -1), 448)
 
-    logits = q @ k.flatten(2, 3).mT * (math.log2(math.e) * head_dim**-0.5)
+    logits = q @ k.flatten(2, 3).mT
     logits[..., tokens:] = -math.inf
     logits = logits.unflatten(-1, (-1, KEYS))
     peaks = logits.amax(-1, keepdim=True)
@@ -109,14 +111,15 @@ def _quantise_values(
     head, tile, row = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     place, channel = tl.arange(0, TILE)[:, None], tl.arange(0, HEAD_DIM)[None, :]
     # Of every 16 places in the second product, each lane of a quad supplies the weights of its next 4 keys.
-    token = tile * TILE + place // 4 % 4 * 32 + place // 16 * 4 + place % 4
+    token = tile * TILE + place // 4 % 4 * (TILE // 4) + place // 16 * 4 + place % 4
     x = tl.load(qkv + (((row * tokens + token) * 3 + 2) * HEADS + head) * HEAD_DIM + channel, token < tokens, 0.0)
     x = x.to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(x)), 1e-12) / 448
     head, tiles = row * HEADS + head, tl.num_programs(1)
     tl.store(scales + ((head * (tiles + 1) + 1 + tile) * 4 + tl.arange(0, 4)) * 2 + 1, scale)
     tl.store(
-        out + ((head * tiles + tile) * HEAD_DIM + channel) * TILE + place, (x * (1 / scale)).to(out.dtype.element_ty)
+        out + ((head * tiles + tile) * TILE + place // 128 * 128) * HEAD_DIM + channel * 128 + place % 128,
+        (x * (1 / scale)).to(out.dtype.element_ty),
     )
 
 
@@ -131,7 +134,7 @@ def quantise(
         [x if x is None else x.contiguous() for x in (qkv, squares, weight, rope)],
     )
     q, k = qk = qkv.new_empty(2, rows, heads, tiles * KEYS, head_dim, dtype=torch.int8)
-    v = qkv.new_empty(rows, heads, tiles, head_dim, KEYS, dtype=torch.float8_e4m3fn)
+    v = qkv.new_empty(rows, heads, tiles * KEYS // 128, head_dim, 128, dtype=torch.float8_e4m3fn)
     means, query_scales, tile_scales = (
         qkv.new_empty(rows, heads, length, dtype=torch.float32) for length in (head_dim, tokens, 8 * (tiles + 1))
     )
@@ -140,20 +143,22 @@ def quantise(
     defines = {"FP16": qkv.dtype == torch.float16, "HEAD_DIM": head_dim}
     function = nvrtc.load("quantise_attention.cu", "quantise_attention", 0, qkv.device.index, **defines)
     nvrtc.launch(function, (tiles * KEYS // _RUN, 2, rows), _RUN * head_dim // _MIXED, 0, problem)
-    _quantise_values[heads, tiles, rows](source[0], v, tile_scales, tokens, heads, head_dim, KEYS)
+    _quantise_values[heads, tiles, rows](source[0], v, tile_scales, tokens, heads, head_dim, KEYS, num_warps=8)
     return q[:, :, :tokens].transpose(1, 2), k.transpose(1, 2), v, query_scales, tile_scales
 
 
 def fused(qkv: Tensor, squares: Tensor | None, weight: Tensor | None, rope: Tensor | None, eps: float) -> Tensor:
     q, k, v, query_scales, tile_scales = quantise(qkv, squares, weight, rope, eps)
-    return hopper_attention.run(q, k, v, qkv.dtype, (query_scales, tile_scales))
+    return hopper_attention.run(q, k, v, NATURAL_SCALE, qkv.dtype, (query_scales, tile_scales))
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
     qkv, weight, _, eps = qk_norm_rope.KERNEL.example(probe)
     angle = probe.floats(probe.tokens, probe.head_dim // 2)
     rope = torch.stack((angle.cos(), angle.sin()), -1).flatten(1)
-    return qkv, qkv.float().square().sum((-2, -1)), 1 + 0.2 * weight.float(), rope, eps
+    weight = 1 + 0.2 * weight.float()
+    weight[0] *= query_gain(probe.head_dim)
+    return qkv, qkv.float().square().sum((-2, -1)), weight, rope, eps
 
 
 def _shaped_as_values(qkv: Tensor, *_: Any) -> Tensor:

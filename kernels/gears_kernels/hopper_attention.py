@@ -8,24 +8,20 @@ from torch import Tensor
 
 from gears_kernels import nvrtc
 
-KEYS = 128
-"""Keys per tile."""
+KEYS = {16: 128, 8: 256}
+"""Keys per tile, by bits."""
+NATURAL_SCALE = math.log(2)
+"""The softmax scale at which logits are powers of two already, which saves the kernel a multiplication each."""
 
 
 class Layout(NamedTuple):
     consumers: int
     slots: int
     turns: int
-    queries_in_registers: bool
-    collect: int = 1
+    floats: int = 0
 
 
-LAYOUTS = {
-    (16, 128): Layout(2, 6, 1, True),
-    (16, 64): Layout(3, 8, 1, False),
-    (8, 128): Layout(2, 8, 1, False),
-    (8, 64): Layout(2, 8, 1, True),
-}
+LAYOUTS = {(16, 128): Layout(2, 6, 0), (16, 64): Layout(3, 8, 1), (8, 128): Layout(2, 6, 1), (8, 64): Layout(2, 8, 1)}
 """By bits and head size."""
 
 
@@ -39,7 +35,7 @@ _Problem = nvrtc.structure(
 
 def defines(bits: int, head_dim: int, dtype: torch.dtype) -> dict[str, int]:
     layout = {name.upper(): value for name, value in LAYOUTS[bits, head_dim]._asdict().items()}
-    return {"BITS": bits, "HEAD_DIM": head_dim, "FP16": dtype == torch.float16, **layout}
+    return {"BITS": bits, "HEAD_DIM": head_dim, "KEYS": KEYS[bits], "FP16": dtype == torch.float16, **layout}
 
 
 def require_support(x: Tensor) -> None:
@@ -48,29 +44,31 @@ def require_support(x: Tensor) -> None:
         raise NotImplementedError("it needs a head size of 64 or 128")
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """16-bit attention of [rows, tokens, heads, head_dim] tensors."""
     require_support(q)
     q, k, v = map(nvrtc.aligned, (q, k, v))
-    return run(q, k, v.transpose(1, 2), q.dtype)
+    return run(q, k, v.transpose(1, 2), scale, q.dtype)
 
 
-def run(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None = None) -> Tensor:
-    """`v` is [rows, heads, keys, head_dim] or, in 8 bits, [rows, heads, tiles, head_dim, KEYS], and `k` is padded."""
+def run(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """`v` is [rows, heads, keys, head_dim] or, in 8 bits, [rows, heads, panels, head_dim, 128], and `k` is padded."""
     (rows, queries, heads, head_dim), size = q.shape, q.element_size()
-    layout = LAYOUTS[8 * size, head_dim]
+    layout, tile = LAYOUTS[8 * size, head_dim], KEYS[8 * size]
     out = torch.empty(q.shape, dtype=dtype, device=q.device)
     problem = _Problem(
         *nvrtc.addresses(q, out, *(scales or (None, None))),
         *(stride * size for stride in q.stride()[:3]),
-        *(rows, heads, queries, queries if scales else k.shape[1], math.log2(math.e) / math.sqrt(head_dim)),
+        *(rows, heads, queries, queries if scales else k.shape[1], scale / NATURAL_SCALE),
     )
-    box = KEYS // nvrtc.CLUSTER, min(head_dim, 128 // size)
+    box = tile // nvrtc.CLUSTER, min(head_dim, 128 // size)
     k_map = nvrtc.tensor_map(k.transpose(1, 2), box)
-    v_map = nvrtc.tensor_map(v, (head_dim // nvrtc.CLUSTER, KEYS) if scales else box)
+    v_map = nvrtc.tensor_map(v, (head_dim, 128) if scales else box)
 
-    shared_bytes = layout.slots * (KEYS * head_dim * size + (8 * KEYS if scales else 0) + 16)
-    shared_bytes += 0 if layout.queries_in_registers else 64 * layout.consumers * head_dim * size
+    shared_bytes = layout.slots * (tile * (head_dim * size + (8 if scales else 0)) + 16)
+    shared_bytes += 64 * layout.consumers * head_dim * size
     function = nvrtc.load(
         "attention.cu", "attention", shared_bytes, q.device.index, **defines(8 * size, head_dim, dtype)
     )

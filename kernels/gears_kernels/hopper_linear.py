@@ -12,7 +12,7 @@ from gears_kernels.kernel import Kernel, Probe, opaque
 from gears_kernels.linear import Layer
 
 _TOKENS = 128
-_SHARED_BYTES = 200 * 1024
+_SHARED_BYTES = 227 * 1024
 
 
 class Epilogue(IntEnum):
@@ -25,13 +25,14 @@ class Epilogue(IntEnum):
 class Layout(NamedTuple):
     columns: int
     alternate: bool
+    panels: int
 
 
-SPLIT, ALTERNATE = LAYOUTS = Layout(256, False), Layout(192, True)
+SPLIT, ALTERNATE = LAYOUTS = Layout(256, False, 1), Layout(192, True, 3)
 
 
 _Problem = nvrtc.structure(
-    "out bias weight_scales token_sizes reach out_sizes gate",
+    "bias weight_scales token_sizes reach out_sizes gate",
     int64="gate_stride",
     int="rows tokens outputs depth_steps tiles_per_row weights_per_row band",
 )
@@ -42,8 +43,9 @@ def layout_for(epilogue: Epilogue, depth: int, outputs: int) -> Layout:
 
 
 def defines(bits: int, epilogue: Epilogue, layout: Layout, dtype: torch.dtype) -> dict[str, int]:
-    slots = _SHARED_BYTES // (128 * (_TOKENS + layout.columns))
-    shape = {"COLUMNS": layout.columns, "ALTERNATE": layout.alternate, "SLOTS": slots}
+    scratch = 8 * (layout.panels * 16 * 64 * (1 if (bits, epilogue) == (8, Epilogue.GELU) else 2) + 8 * layout.columns)
+    slots = (_SHARED_BYTES - scratch) // (128 * (_TOKENS + layout.columns) + 16)
+    shape = {"COLUMNS": layout.columns, "ALTERNATE": layout.alternate, "PANELS": layout.panels, "SLOTS": slots}
     return {"BITS": bits, "FP16": dtype == torch.float16, "EPILOGUE": epilogue, **shape}
 
 
@@ -60,7 +62,7 @@ def _run(
     like = out if bias is None else bias
     nvrtc.require_hopper(like)
     (rows, tokens, depth), outputs, size = x.shape, weight.shape[-2], x.element_size()
-    if outputs % (64 if epilogue is Epilogue.MEASURE else 32) or depth * size % 16:
+    if outputs % 64 or depth * size % 16:
         raise NotImplementedError("it needs outputs in multiples of 64 and inputs in multiples of 16 bytes")
     if not out.is_contiguous():
         raise ValueError("the output must be contiguous")
@@ -70,7 +72,7 @@ def _run(
     tiles_per_row, across = -(-tokens // (_TOKENS * span)) * span, -(-outputs // layout.columns)
     gate = None if gate is None else nvrtc.aligned(gate).expand(rows, outputs)
     problem = _Problem(
-        *nvrtc.addresses(out, bias, scale, sizes, reach, out_sizes, gate),
+        *nvrtc.addresses(bias, scale, sizes, reach, out_sizes, gate),
         0 if gate is None else gate.stride(0),
         *(
             rows,
@@ -85,13 +87,13 @@ def _run(
     # A thread's accumulators are 2 of every 8 columns. Fetching each 32 rows in this order makes them 8 in a run.
     x, permuted = nvrtc.aligned(x), weight.contiguous().view(-1, 4, 4, 2, depth).transpose(1, 2)
     weight_map = nvrtc.tensor_map(permuted, (layout.columns // 32 // nvrtc.CLUSTER, 4, 4, 2, 128 // size))
+    out_map = nvrtc.tensor_map(out, (16, 64))
     token_map = nvrtc.tensor_map(x, (_TOKENS, 128 // size))
 
     chosen = defines(8 * size, epilogue, layout, like.dtype)
-    shared_bytes = chosen["SLOTS"] * (128 * (_TOKENS + layout.columns) + 16)
-    function = nvrtc.load("linear.cu", "linear", shared_bytes, x.device.index, **chosen)
+    function = nvrtc.load("linear.cu", "linear", _SHARED_BYTES, x.device.index, **chosen)
     clusters = -(-rows * tiles_per_row // nvrtc.CLUSTER) * across
-    nvrtc.launch(function, nvrtc.persistent_grid(clusters), 384, shared_bytes, token_map, weight_map, problem)
+    nvrtc.launch(function, nvrtc.persistent_grid(clusters), 384, _SHARED_BYTES, token_map, weight_map, out_map, problem)
 
 
 def fused(

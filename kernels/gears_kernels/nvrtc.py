@@ -92,11 +92,12 @@ def launch(function: Any, grid: tuple[int, int, int], threads: int, shared_bytes
 
 
 def tensor_map(tensor: Tensor, box: Sequence[int]) -> Any:
-    """Lets the copy engine read boxes of `tensor`'s last dimensions, swizzled by their width and padded with zeros."""
+    """Lets the copy engine move boxes of `tensor`'s last dimensions, swizzled by their width and padded with zeros."""
     from cuda.bindings import driver
 
     tensor, size = tensor[(None,) * (5 - tensor.ndim)], tensor.element_size()
-    kind = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")
+    name = {torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}.get(tensor.dtype, "UINT8")
+    kind = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
     extents = [*reversed(box), *[1] * (tensor.ndim - len(box))]
     return _checked(
         *driver.cuTensorMapEncodeTiled(

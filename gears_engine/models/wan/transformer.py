@@ -12,6 +12,7 @@ from torch import Tensor
 from gears_engine.models.arithmetic import Arithmetic, apply, layer_of
 from gears_engine.models.catalog import TEXT_TOKENS
 from gears_engine.settings import Tuning
+from gears_kernels.attention import query_gain
 from gears_kernels.linear import Layer
 from gears_kernels.selection import Ops
 from gears_kernels.text_attention import FOLDED_KEYS
@@ -88,6 +89,7 @@ class Transformer:
     def _block(self, block: Any) -> Block:
         video, text = block.attn1, block.attn2
         qk_norm = torch.stack([video.norm_q.weight.data, video.norm_k.weight.data]).float()
+        qk_norm[0] *= query_gain(self.head_dim)
         return Block(
             _plus_one(block.scale_shift_table, 1, 4),
             layer_of(video.to_q, video.to_k, video.to_v),
