@@ -97,9 +97,11 @@ class Settings:
     )
     diagnosis: bool = _setting(True, _one_of(True, False), "rewrite a weak candidate's prompt before repairing it")
     keep_candidates: bool = _setting(False, _one_of(True, False), "keep every candidate's video, not only the winner's")
+    schedule: str = "flow"
+    """The noise schedule that the model was trained with. It comes from the model, and is not an option."""
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
+        for setting in OPTIONS:
             value = getattr(self, setting.name)
             if value is None and setting.default is None:
                 continue
@@ -122,11 +124,14 @@ class Settings:
 
     def changed(self, **changes: Any) -> Settings:
         """A copy with `changes`, of which those that are None are left out."""
-        known = [setting.name for setting in fields(self)]
+        known = [setting.name for setting in OPTIONS]
         for name in changes.keys() - known:
             hint = "".join(f"; did you mean {match}?" for match in get_close_matches(name, known, 1))
             raise InputError(f"there is no setting {name!r}{hint}")
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
+
+
+OPTIONS = [setting for setting in fields(Settings) if setting.metadata]
 
 
 @dataclass(frozen=True)

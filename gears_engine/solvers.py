@@ -6,7 +6,8 @@ A latent at level u is x = (1 - u) * clean + u * noise. Every sampler here takes
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 _MA_SDE_CAP = 0.997
@@ -83,12 +84,19 @@ class Schedule:
         """The weights of the clean latent and of the noise on entering `step`."""
         return 1 - self.levels[step], self.levels[step]
 
+    def jumps(self, stops: Sequence[int]) -> list[Step]:
+        """First-order steps without noise, from each of `stops` to the next."""
+        return [self._step("ode", None, start, stop, 0) for start, stop in pairwise(stops)]
+
     def steps(self, sampler: str, start: int, stop: int, eta: float = 0.0, history: bool = False) -> list[Step]:
         """Steps `start` up to `stop`. With `history`, the first one may use the estimate of the step before."""
-        plan = []
-        for i in range(start, stop):
-            u, to = self.levels[i : i + 2]
-            before = self.levels[i - 1] if i > start or history else None
-            update = SAMPLERS[sampler](before, u, to, eta) if to > 0 else (0.0, 1.0, 0.0, 0.0)
-            plan.append(Step(i, _timestep(u), 1.0, -u, *update))
-        return plan
+        return [self._step(sampler, i - 1 if i > start or history else None, i, i + 1, eta) for i in range(start, stop)]
+
+    def _step(self, sampler: str, before: int | None, start: int, stop: int, eta: float) -> Step:
+        u, to, earlier = self.levels[start], self.levels[stop], None if before is None else self.levels[before]
+        update = SAMPLERS[sampler](earlier, u, to, eta) if to > 0 else (0.0, 1.0, 0.0, 0.0)
+        return Step(start, _timestep(u), 1.0, -u, *update)
+
+
+SCHEDULES: dict[str, Callable[[int, float], Schedule]] = {"flow": Schedule}
+"""By `Settings.schedule`, from the number of steps and the shift."""

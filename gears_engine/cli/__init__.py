@@ -1,12 +1,12 @@
-"""The `gears` command. Heavy libraries are imported by the subcommand that needs them."""
+"""The `gears` command."""
 
 import argparse
 from collections.abc import Sequence
 
-from gears_engine.cli import generate, report
+from gears_engine.cli import commands
 from gears_engine.cli.shell import run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("gears", description="Text-to-video search with diagnosis and latent repair.")
-    return run(parser, {"generate": generate, "report": report}, argv)
+    return run(parser, commands, argv)

@@ -1,17 +1,16 @@
 """The flags that describe an engine, for every command that opens one."""
 
 import argparse
-from dataclasses import fields
 from typing import Any
 
 from gears_engine.errors import InputError
-from gears_engine.settings import SPEEDS, Settings, Tuning
+from gears_engine.settings import OPTIONS, SPEEDS, Tuning
 
 
 def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> None:
     parser.add_argument("--model", default=model, help=f"wan-1.3b, wan-14b, mini, a folder or a hub id ({model})")
     group = parser.add_argument_group("search", "Defaults are Wan's. --dry-run shows those of another model.")
-    for setting in fields(Settings):
+    for setting in OPTIONS:
         flag, summary, default = setting.name.replace("_", "-"), setting.metadata["summary"], setting.default
         if default is True:
             group.add_argument(
@@ -48,7 +47,7 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {setting.name: getattr(arguments, setting.name) for setting in fields(Settings)}
+    return {setting.name: getattr(arguments, setting.name) for setting in OPTIONS}
 
 
 def engine_from(arguments: argparse.Namespace) -> dict[str, Any]:

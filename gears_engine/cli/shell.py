@@ -1,11 +1,13 @@
 """What all commands share: dispatch, messages without tracebacks, signals and exit statuses."""
 
 import argparse
+import importlib
 import logging
 import os
+import pkgutil
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 from gears_engine.errors import GearsError, InputError
@@ -24,8 +26,10 @@ class _Messages(logging.Handler):
         say(record.getMessage())
 
 
-def run(parser: argparse.ArgumentParser, commands: Mapping[str, ModuleType], argv: Sequence[str] | None) -> int:
-    """Each command is a module with a docstring, `add_arguments(parser)` and `run(arguments)`."""
+def run(parser: argparse.ArgumentParser, package: ModuleType, argv: Sequence[str] | None) -> int:
+    """Each module of `package` is a command, with a docstring, `add_arguments(parser)` and `run(arguments)`."""
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    commands = {name.replace("_", "-"): importlib.import_module(f"{package.__name__}.{name}") for name in names}
     subparsers = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
     for name, module in commands.items():
         module.add_arguments(

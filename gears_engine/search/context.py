@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from gears_engine.errors import SearchError
 from gears_engine.result import Cost, Item
 from gears_engine.settings import Settings
-from gears_engine.solvers import Schedule
+from gears_engine.solvers import SCHEDULES
 from gears_engine.types import Candidate, Case, Fallback, Focus, Frames, Scores
 from gears_engine.video import keyframes
 from gears_engine.work import Executor, Noising, Rollout
@@ -63,7 +63,7 @@ class Context:
         self.settings = (
             settings.changed(negative_prompt=item.negative_prompt) if item.negative_prompt is not None else settings
         )
-        self.schedule = Schedule(settings.steps, settings.shift)
+        self.schedule = SCHEDULES[settings.schedule](settings.steps, settings.shift)
         self.cost = Cost()
         self.candidates: list[Candidate] = []
         self.fallbacks: list[Fallback] = []
