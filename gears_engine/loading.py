@@ -13,12 +13,12 @@ import torch
 from gears_engine.diagnosis import ChatDiagnoser, LocalDiagnoser
 from gears_engine.errors import InputError
 from gears_engine.mini import MiniDiagnoser, MiniReward
-from gears_engine.models import videoalign
+from gears_engine.models import layouts, videoalign
 from gears_engine.models.backbone import Backbone
 from gears_engine.models.catalog import ModelSpec
-from gears_engine.models.hub import fetch
+from gears_engine.models.checkpoint import load_modules
+from gears_engine.models.hub import Snapshot, fetch
 from gears_engine.models.precision import use_8_bits_where_safe
-from gears_engine.models.wan import checkpoint
 from gears_engine.models.wan.backbone import WanBackbone
 from gears_engine.settings import Settings, Tuning
 from gears_engine.types import Diagnoser, Reward
@@ -97,6 +97,13 @@ def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tu
     return ops, replace(tuning, compile=compiles, graphs=tuning.graphs and on_gpu)
 
 
+def download_model(spec: ModelSpec) -> Snapshot:
+    """The model's folder, after downloading whatever it lacks of the files that loading reads."""
+    return fetch(
+        spec.source, layouts.ORIGINAL_FILES if spec.original_layout else layouts.DIFFUSERS_FILES, spec.revision
+    )
+
+
 def locate_models(
     spec: ModelSpec,
     settings: Settings,
@@ -119,11 +126,11 @@ def locate_models(
         scorer = reward
     else:
         raise InputError(f"a reward must be a folder, a hub id or an object with a score method, not {reward!r}")
-    snapshot = fetch(spec.source, checkpoint.FILES, spec.revision)
+    snapshot = download_model(spec)
 
     def load() -> Models:
         dtype = default_dtype(device)
-        backbone = WanBackbone(spec, checkpoint.load_modules(snapshot.folder, device, dtype), ops, tuning)
+        backbone = WanBackbone(spec, load_modules(spec, snapshot.folder, device, dtype), ops, tuning)
         record = {**set_speed(backbone, speed, settings), "revisions": {"model": snapshot.revision}}
         if not isinstance(scorer, videoalign.VideoAlignFiles):
             return Models(backbone, scorer, tuning, record)

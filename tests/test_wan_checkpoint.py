@@ -7,7 +7,9 @@ from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
 from gears_engine import CheckpointError
-from gears_engine.models.wan.checkpoint import FILES, load_modules
+from gears_engine.models.catalog import describe
+from gears_engine.models.checkpoint import load_modules
+from gears_engine.models.layouts import DIFFUSERS_FILES
 from tests.support.plugins import same_result
 
 WEIGHTS = {
@@ -83,13 +85,14 @@ def test_a_sharded_hub_checkpoint_gives_the_same_video_and_records_its_revision(
     requests = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     engine = open_engine("someone/wan", method="base")
-    assert requests[-1] == ("someone/wan", "abc123", FILES)
+    assert requests[-1] == ("someone/wan", "abc123", DIFFUSERS_FILES)
     assert engine.environment["revisions"]["model"] == "abc123"
     assert same_result(engine.generate("a cat"), open_engine(method="base").generate("a cat"))
 
 
 def test_sixteen_bit_loading_keeps_in_fp32_what_diffusers_does(tiny_wan):
-    ours = load_modules(tiny_wan, torch.device("cpu"), torch.bfloat16).transformer.state_dict()
+    modules = load_modules(describe(str(tiny_wan)), tiny_wan, torch.device("cpu"), torch.bfloat16)
+    ours = modules.transformer.state_dict()
     theirs = WanTransformer3DModel.from_pretrained(tiny_wan / "transformer", torch_dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
     assert {tensor.dtype for tensor in ours.values()} == {torch.float32, torch.bfloat16}

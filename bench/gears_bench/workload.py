@@ -11,14 +11,13 @@ from dataclasses import replace
 
 import torch
 
+from gears_bench.random_backbone import is_published, random_modules
 from gears_bench.random_reward import random_videoalign
-from gears_bench.random_wan import is_published, random_wan
 from gears_bench.random_weights import WORDS
 from gears_engine import Case, Diagnoser, Diagnosis, Engine, Item, Reward, Tuning, loading, mini
 from gears_engine.cli.options import settings_from
 from gears_engine.models.catalog import describe
-from gears_engine.models.hub import fetch
-from gears_engine.models.wan import checkpoint
+from gears_engine.models.checkpoint import load_modules
 from gears_engine.models.wan.backbone import WanBackbone
 from gears_kernels import attention
 from gears_kernels.kernel import Probe
@@ -64,10 +63,9 @@ class Workload:
 
         started, dtype = time.perf_counter(), loading.default_dtype(self.device)
         if self.is_random:
-            self.modules = random_wan(spec, self.device, dtype)
+            self.modules = random_modules(spec, self.device, dtype)
         else:
-            folder = fetch(spec.source, checkpoint.FILES, spec.revision).folder
-            self.modules = checkpoint.load_modules(folder, self.device, dtype)
+            self.modules = load_modules(spec, loading.download_model(spec).folder, self.device, dtype)
         self.reward: Reward = random_videoalign(self.device, dtype) if self.is_random else mini.MiniReward()
         self.synchronize()
         self.weights_seconds = time.perf_counter() - started

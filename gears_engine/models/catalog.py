@@ -7,11 +7,13 @@ from typing import Any
 
 from gears_engine.errors import CheckpointError, InputError
 from gears_engine.files import read_json
+from gears_engine.models import layouts
 from gears_engine.models.hub import fetch
 from gears_engine.settings import Settings
 from gears_engine.types import Geometry
 
 TEXT_TOKENS = 512
+_WAN_VAE: dict[str, Any] = {"dim_mult": [1, 2, 4, 4], "temperal_downsample": [False, True, True]}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class ModelSpec:
     defaults: Settings = field(default_factory=Settings)
     pixel_stride: int = 16
     frame_stride: int = 4
+    family: str = "wan"
+    original_layout: bool = False
 
     @property
     def width(self) -> int:
@@ -90,42 +94,43 @@ NAMED = {
 
 
 def describe(model: str) -> ModelSpec:
-    """The spec of a named model, a diffusers folder or a hub id. Only the last needs the network."""
+    """The spec of a named model, a folder or a hub id. Only the last needs the network."""
     for spec in NAMED.values():
         if model in (spec.name, spec.source):
             return spec
-    snapshot = fetch(model, ["model_index.json", "*/config.json"])
-    spec = _from_folder(snapshot.folder)
+    snapshot = fetch(model, layouts.CONFIG_FILES)
+    try:
+        spec = _from_folder(snapshot.folder)
+    except KeyError as error:
+        raise CheckpointError(f"the configs in {snapshot.folder} lack {error}") from None
     source = model if snapshot.revision else str(snapshot.folder.resolve())
     return replace(spec, name=model, source=source, revision=snapshot.revision)
 
 
 def _from_folder(folder: Path) -> ModelSpec:
-    if not (folder / "model_index.json").exists():
-        raise CheckpointError(f"{folder} has no model_index.json, so it is not a model in the diffusers layout")
-    index, config, vae = (
-        read_json(folder / name) for name in ("model_index.json", "transformer/config.json", "vae/config.json")
-    )
+    index, config = layouts.pipeline_index(folder), layouts.transformer_config(folder)
+    original = layouts.is_original(folder)
+    vae = _WAN_VAE if original else read_json(folder / "vae" / "config.json")
     unsupported = {
         f"a {index.get('_class_name')}": index.get("_class_name") != "WanPipeline",
         "a model with two transformers": index.get("boundary_ratio") is not None,
         "a model with Wan2.2's VAE": vae.get("is_residual") or vae.get("patch_size"),
-        "a model that takes an image": config.get("image_dim") or config.get("added_kv_proj_dim"),
+        "a model that takes an image": config.get("image_dim")
+        or config.get("added_kv_proj_dim")
+        or config.get("in_channels") != config.get("out_channels"),
         f"a model with patches of {config.get('patch_size')}": config.get("patch_size", [1, 2, 2]) != [1, 2, 2],
     }
     for what, found in unsupported.items():
         if found:
             raise CheckpointError(f"{folder} is {what}; only Wan2.1 text-to-video models are supported")
-    try:
-        return ModelSpec(
-            folder.name,
-            str(folder),
-            config["num_attention_heads"],
-            config["attention_head_dim"],
-            config["ffn_dim"],
-            config["num_layers"],
-            pixel_stride=2 ** len(vae["dim_mult"]),
-            frame_stride=2 ** sum(vae["temperal_downsample"]),
-        )
-    except KeyError as error:
-        raise CheckpointError(f"the configs in {folder} lack {error}") from None
+    return ModelSpec(
+        folder.name,
+        str(folder),
+        config["num_attention_heads"],
+        config["attention_head_dim"],
+        config["ffn_dim"],
+        config["num_layers"],
+        pixel_stride=2 ** len(vae["dim_mult"]),
+        frame_stride=2 ** sum(vae["temperal_downsample"]),
+        original_layout=original,
+    )

@@ -1,10 +1,11 @@
 """Strict weight loading: every tensor of a checkpoint is used, and every tensor of the model is filled."""
 
+import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from gears_engine.errors import CheckpointError
@@ -13,17 +14,33 @@ from gears_engine.files import read_json
 _NAMES_SHOWN = 6
 
 
+class Stored(NamedTuple):
+    """One module of a checkpoint."""
+
+    source: Path
+    config: dict[str, Any]
+    tensors: dict[str, torch.Tensor]
+
+
+def read_file(path: Path) -> dict[str, torch.Tensor]:
+    """Memory-map a safetensors file or a pickled state dict. No code in the latter is run."""
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # Unpickling a damaged file can raise anything.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise CheckpointError(f"cannot read {path}: {cause}") from error
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise CheckpointError(f"{path} holds something other than named tensors")
+    return dict(state)
+
+
 def read_tensors(folder: Path, stem: str) -> dict[str, torch.Tensor]:
     """Memory-map `<stem>.safetensors`, or the shards that its index lists."""
     index = folder / f"{stem}.safetensors.index.json"
-    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [f"{stem}.safetensors"]
-    tensors = {}
-    for name in names:
-        try:
-            tensors.update(load_file(folder / name))
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"cannot read {folder / name}: {error}") from error
-    return tensors
+    files = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [f"{stem}.safetensors"]
+    return {name: tensor for file in files for name, tensor in read_file(folder / file).items()}
 
 
 def load_strict(

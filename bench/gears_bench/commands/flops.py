@@ -4,7 +4,7 @@ import argparse
 
 from gears_bench import output
 from gears_engine.cli import options
-from gears_engine.files import read_json
+from gears_engine.models import layouts
 from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec, describe
 from gears_engine.models.hub import fetch
 from gears_engine.types import Geometry
@@ -40,12 +40,12 @@ def counted_by_torch(spec: ModelSpec, geometry: Geometry) -> tuple[int, int, int
     from diffusers import WanTransformer3DModel
     from torch.utils.flop_counter import FlopCounterMode
 
-    from gears_bench.random_wan import is_published, published_config
+    from gears_bench.random_backbone import is_published, published_config
 
     if is_published(spec):
         config = published_config(spec, "transformer")
     else:
-        config = read_json(fetch(spec.source, ["*/config.json"], spec.revision).folder / "transformer" / "config.json")
+        config = layouts.transformer_config(fetch(spec.source, layouts.CONFIG_FILES, spec.revision).folder)
     frames, rows, columns = spec.grid(geometry)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         model = WanTransformer3DModel.from_config(config)

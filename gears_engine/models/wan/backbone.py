@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec
+from gears_engine.models.checkpoint import Modules
 from gears_engine.models.transfer import upload
-from gears_engine.models.wan.checkpoint import WanModules
 from gears_engine.models.wan.denoiser import WanDenoiser
 from gears_engine.models.wan.transformer import Text, Transformer
 from gears_engine.models.wan.vae import Decoder
@@ -25,7 +25,7 @@ from gears_kernels.selection import Ops
 class WanBackbone:
     token_limit = TEXT_TOKENS
 
-    def __init__(self, spec: ModelSpec, modules: WanModules, ops: Ops, tuning: Tuning) -> None:
+    def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
         weight = modules.transformer.proj_out.weight
         self.device, self.dtype, self.ops = weight.device, weight.dtype, ops
         self._spec, self._tuning, self.fps = spec, tuning, spec.fps

@@ -1,0 +1,33 @@
+"""The named models at their published shapes, with random weights."""
+
+from typing import Any
+
+import torch
+from tokenizers import processors
+from transformers import PreTrainedTokenizerFast
+
+from gears_bench.random_weights import CONFIGS, fill, word_tokenizer
+from gears_engine.files import read_json
+from gears_engine.models.catalog import ModelSpec
+from gears_engine.models.checkpoint import PARTS, Modules, empty_module, precision_of
+
+
+def is_published(spec: ModelSpec) -> bool:
+    return spec.is_named and spec.name != "mini"
+
+
+def published_config(spec: ModelSpec, part: str) -> dict[str, Any]:
+    return read_json(CONFIGS / spec.source.partition("/")[2] / f"{part}.json")
+
+
+def random_modules(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Modules:
+    parts = {part: empty_module(spec, part, published_config(spec, part)) for part in PARTS}
+    for seed, (part, module) in enumerate(parts.items()):
+        part_dtype, keep_fp32 = precision_of(part, module, dtype)
+        fill(module, device, part_dtype, seed, keep_fp32)
+    parts["text_encoder"].set_input_embeddings(parts["text_encoder"].shared)
+
+    words = word_tokenizer()
+    words.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
+    return Modules(tokenizer, **parts)

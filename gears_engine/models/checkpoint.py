@@ -1,0 +1,88 @@
+"""Reads a model folder into diffusers' and transformers' own modules, strictly."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+from gears_engine.errors import CheckpointError
+from gears_engine.files import read_json
+from gears_engine.models import layouts
+from gears_engine.models.catalog import ModelSpec
+from gears_engine.models.wan import original
+from gears_engine.models.weights import Stored, load_strict, read_tensors
+
+PARTS = ("transformer", "vae", "text_encoder")
+_CLASSES = {
+    "wan": ("WanTransformer3DModel", "AutoencoderKLWan", "UMT5EncoderModel"),
+}
+_EMBEDDING_NAMES = ("shared.weight", "encoder.embed_tokens.weight")
+
+
+@dataclass(frozen=True)
+class Modules:
+    tokenizer: Any
+    transformer: Any
+    vae: Any
+    text_encoder: Any
+
+
+def empty_module(spec: ModelSpec, part: str, config: dict[str, Any]) -> Any:
+    name = _CLASSES[spec.family][PARTS.index(part)]
+    kind = getattr(transformers if part == "text_encoder" else diffusers, name)
+    with init_empty_weights():
+        if part != "text_encoder":
+            return kind.from_config(config)
+        # Eager attention, because cuDNN's would build a plan for every new prompt length.
+        return kind(kind.config_class(**config, attn_implementation="eager"))
+
+
+def precision_of(part: str, module: Any, dtype: torch.dtype) -> tuple[torch.dtype, list[str]]:
+    """The part's dtype in a model that runs in `dtype`, and the names of what stays in fp32, as its library has it."""
+    if part == "vae":
+        return torch.float32, []
+    return dtype, list(module._keep_in_fp32_modules or ()) if part == "transformer" or dtype == torch.float16 else []
+
+
+def load_modules(spec: ModelSpec, folder: Path, device: torch.device, dtype: torch.dtype) -> Modules:
+    tokenizer = _load_tokenizer(folder / (layouts.ORIGINAL_TOKENIZER if spec.original_layout else "tokenizer"))
+
+    def load(part: str) -> Any:
+        source, config, tensors = (original.read_part if spec.original_layout else _read_part)(folder, part)
+        module = empty_module(spec, part, config)
+        if part == "text_encoder":
+            _tie_embedding(source, tensors, device, dtype)
+        load_strict(module, tensors, source, device, *precision_of(part, module, dtype))
+        return module
+
+    modules = Modules(tokenizer, *map(load, PARTS))
+    if len(tokenizer) > (rows := modules.text_encoder.config.vocab_size):
+        raise CheckpointError(f"the tokenizer in {folder} has {len(tokenizer)} tokens, but the encoder only {rows}")
+    return modules
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    if not folder.is_dir():  # transformers would take the name for a hub id.
+        raise CheckpointError(f"the tokenizer's folder, {folder}, is missing")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # The tokenizer libraries raise plain Exceptions, among others.
+        raise CheckpointError(f"cannot read the tokenizer in {folder}: {error}") from error
+
+
+def _read_part(folder: Path, part: str) -> Stored:
+    stem = "model" if part == "text_encoder" else layouts.WEIGHTS_STEM
+    return Stored(folder / part, read_json(folder / part / "config.json"), read_tensors(folder / part, stem))
+
+
+def _tie_embedding(source: Path, tensors: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
+    """The token embedding has two names. Files hold either or both, and transformers does not always tie them."""
+    stored = [tensors[name] for name in _EMBEDDING_NAMES if name in tensors]
+    if len(stored) == 2 and not torch.equal(*stored):
+        raise CheckpointError(f"{source} has untied tensors: {' differs from '.join(_EMBEDDING_NAMES)}")
+    if stored:
+        tensors.update(dict.fromkeys(_EMBEDDING_NAMES, stored[0].to(device, dtype)))

@@ -1,0 +1,56 @@
+"""The two ways a model folder can be laid out, diffusers' and Wan's own, as far as they can be read without torch."""
+
+from pathlib import Path
+from typing import Any
+
+from gears_engine.errors import CheckpointError
+from gears_engine.files import read_json
+
+CONFIG_FILES = ["model_index.json", "config.json", "*/config.json"]
+DIFFUSERS_FILES = [
+    "model_index.json",
+    "tokenizer/*",
+    *(f"{part}/*.{kind}" for part in ("text_encoder", "transformer", "vae") for kind in ("json", "safetensors")),
+]
+
+WEIGHTS_STEM = "diffusion_pytorch_model"
+ORIGINAL_VAE = "Wan2.1_VAE.pth"
+ORIGINAL_TEXT_ENCODER = "models_t5_umt5-xxl-enc-bf16.pth"
+ORIGINAL_TOKENIZER = "google/umt5-xxl"
+ORIGINAL_FILES = ["config.json", f"{WEIGHTS_STEM}*", ORIGINAL_VAE, ORIGINAL_TEXT_ENCODER, f"{ORIGINAL_TOKENIZER}/*"]
+
+
+def is_original(folder: Path) -> bool:
+    if (folder / "model_index.json").exists():
+        return False
+    if (folder / "config.json").exists() and "dim" in read_json(folder / "config.json"):
+        return True
+    raise CheckpointError(
+        f"{folder} has neither diffusers' model_index.json nor Wan's config.json, so it is not a model folder"
+    )
+
+
+def transformer_config(folder: Path) -> dict[str, Any]:
+    """In diffusers' terms, whatever the layout."""
+    if not is_original(folder):
+        return read_json(folder / "transformer" / "config.json")
+    wan = read_json(folder / "config.json")
+    config = {name: wan[name] for name in ("patch_size", "text_dim", "freq_dim", "eps") if name in wan}
+    config |= {
+        "num_attention_heads": wan["num_heads"],
+        "attention_head_dim": wan["dim"] // wan["num_heads"],
+        "ffn_dim": wan["ffn_dim"],
+        "num_layers": wan["num_layers"],
+        "in_channels": wan["in_dim"],
+        "out_channels": wan["out_dim"],
+    }
+    return config
+
+
+def pipeline_index(folder: Path) -> dict[str, Any]:
+    """`model_index.json`, or as much as Wan's own config says of it."""
+    if not is_original(folder):
+        return read_json(folder / "model_index.json")
+    wan = read_json(folder / "config.json")
+    task = wan.get("model_type", "t2v")
+    return {"_class_name": "WanPipeline" if task == "t2v" else f"Wan model for {task}"}
