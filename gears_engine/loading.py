@@ -3,7 +3,7 @@
 import importlib.metadata
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from gears_engine.mini import MiniDiagnoser, MiniReward
 from gears_engine.models import layouts, videoalign
 from gears_engine.models.backbone import Backbone
 from gears_engine.models.catalog import ModelSpec
-from gears_engine.models.checkpoint import load_modules
+from gears_engine.models.checkpoint import load_modules, read_loras
 from gears_engine.models.hub import Snapshot, fetch
 from gears_engine.models.precision import use_8_bits_where_safe
 from gears_engine.models.wan.backbone import WanBackbone
@@ -41,7 +41,7 @@ class Models:
     tuning: Tuning
     """The switches in force, which may be fewer than were asked for."""
     record: dict[str, Any]
-    """Weight revisions and the precision guard's decision."""
+    """Weight revisions, LoRA files and the precision guard's decision."""
 
 
 def choose_device(name: str | torch.device | None, spec: ModelSpec, settings: Settings) -> torch.device:
@@ -112,8 +112,10 @@ def locate_models(
     tuning: Tuning,
     reward: Reward | str | os.PathLike[str] | None,
     reward_template: str | os.PathLike[str] | None,
+    loras: Sequence[str] = (),
 ) -> Callable[[], Models]:
     """Choose the kernels and find or download every file. Returns the function that loads the weights."""
+    adapters = read_loras(spec, loras)
     ops, tuning = choose_kernels(spec, device, speed, tuning)
     if reward is None:
         reward = "mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE
@@ -130,8 +132,9 @@ def locate_models(
 
     def load() -> Models:
         dtype = default_dtype(device)
-        backbone = WanBackbone(spec, load_modules(spec, snapshot.folder, device, dtype), ops, tuning)
+        backbone = WanBackbone(spec, load_modules(spec, snapshot.folder, device, dtype, adapters), ops, tuning)
         record = {**set_speed(backbone, speed, settings), "revisions": {"model": snapshot.revision}}
+        record["loras"] = [adapter.record for adapter in adapters]
         if not isinstance(scorer, videoalign.VideoAlignFiles):
             return Models(backbone, scorer, tuning, record)
         record["revisions"]["reward"] = scorer.revision

@@ -1,5 +1,7 @@
 """Reads a model folder into diffusers' and transformers' own modules, strictly."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from gears_engine.errors import CheckpointError
 from gears_engine.files import read_json
 from gears_engine.models import layouts
 from gears_engine.models.catalog import ModelSpec
+from gears_engine.models.hub import fetch
+from gears_engine.models.lora import Lora, merged, parse_entry, read_lora
 from gears_engine.models.wan import original
 from gears_engine.models.weights import Stored, load_strict, read_tensors
 
@@ -48,7 +52,19 @@ def precision_of(part: str, module: Any, dtype: torch.dtype) -> tuple[torch.dtyp
     return dtype, list(module._keep_in_fp32_modules or ()) if part == "transformer" or dtype == torch.float16 else []
 
 
-def load_modules(spec: ModelSpec, folder: Path, device: torch.device, dtype: torch.dtype) -> Modules:
+def read_loras(spec: ModelSpec, entries: Sequence[str]) -> list[Lora]:
+    """Read and check each `FILE[:SCALE]`. Of the model this needs only the configs."""
+    files = [parse_entry(entry) for entry in entries]
+    if not files:
+        return []
+    config = layouts.transformer_config(fetch(spec.source, layouts.CONFIG_FILES, spec.revision).folder)
+    shapes = {name: tensor.shape for name, tensor in empty_module(spec, "transformer", config).state_dict().items()}
+    return [read_lora(path, scale, shapes) for path, scale in files]
+
+
+def load_modules(
+    spec: ModelSpec, folder: Path, device: torch.device, dtype: torch.dtype, loras: Sequence[Lora] = ()
+) -> Modules:
     tokenizer = _load_tokenizer(folder / (layouts.ORIGINAL_TOKENIZER if spec.original_layout else "tokenizer"))
 
     def load(part: str) -> Any:
@@ -56,7 +72,8 @@ def load_modules(spec: ModelSpec, folder: Path, device: torch.device, dtype: tor
         module = empty_module(spec, part, config)
         if part == "text_encoder":
             _tie_embedding(source, tensors, device, dtype)
-        load_strict(module, tensors, source, device, *precision_of(part, module, dtype))
+        change = functools.partial(merged, loras) if loras and part == "transformer" else None
+        load_strict(module, tensors, source, device, *precision_of(part, module, dtype), change)
         return module
 
     modules = Modules(tokenizer, *map(load, PARTS))

@@ -1,7 +1,7 @@
 """Strict weight loading: every tensor of a checkpoint is used, and every tensor of the model is filled."""
 
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,10 +50,12 @@ def load_strict(
     device: torch.device,
     dtype: torch.dtype,
     keep_fp32: Collection[str] = (),
+    change: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
 ) -> None:
     """Fill `module`, built under `accelerate.init_empty_weights()`, and ready it for inference on `device`.
 
-    A tensor stays in fp32 if one of the dotted parts of its name is in `keep_fp32`.
+    A tensor stays in fp32 if one of the dotted parts of its name is in `keep_fp32`. `change` sees each tensor on the
+    device, before it is rounded.
     """
     wanted = module.state_dict()
     faults = {
@@ -67,10 +69,10 @@ def load_strict(
     }
     if found := [f"{fault} tensors: {listing(names)}" for fault, names in faults.items() if names]:
         raise CheckpointError(f"{source} " + "; it ".join(found))
-    state = {
-        name: tensor.to(device, dtype if set(name.split(".")).isdisjoint(keep_fp32) else torch.float32)
-        for name, tensor in tensors.items()
-    }
+    state = {}
+    for name, tensor in tensors.items():
+        tensor = change(name, tensor.to(device)) if change else tensor
+        state[name] = tensor.to(device, dtype if set(name.split(".")).isdisjoint(keep_fp32) else torch.float32)
     module.load_state_dict(state, assign=True)
     module.to(device).eval().requires_grad_(False)
 

@@ -1,0 +1,142 @@
+"""LoRA merging, against the closed form W + scale * alpha / rank * up @ down."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from gears_engine import InputError, Tuning, loading
+from gears_engine.models.catalog import describe
+from gears_engine.models.checkpoint import load_modules, read_loras
+from gears_engine.models.lora import parse_entry
+from tests.support.wan import SETTINGS
+from tests.support.wan_original import renamed
+
+CPU, RANK, QUERY = torch.device("cpu"), 4, "blocks.0.attn1.to_q"
+
+
+@pytest.fixture(scope="module")
+def base(tiny_wan):
+    return load_file(tiny_wan / "transformer/diffusion_pytorch_model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def pairs(base):
+    """Down and up for every linear layer."""
+    torch.manual_seed(0)
+    shapes = {name.removesuffix(".weight"): tensor.shape for name, tensor in base.items() if tensor.ndim == 2}
+    return {name: (torch.randn(RANK, n) / n**0.5, torch.randn(m, RANK) / 4) for name, (m, n) in shapes.items()}
+
+
+def save(path, pairs, name="transformer.{}".format, roles=("lora_A", "lora_B"), alpha=None, header=None, **more):
+    for module, pair in pairs.items():
+        more |= {f"{name(module)}.{role}.weight": tensor for role, tensor in zip(roles, pair, strict=True)}
+        more |= {f"{name(module)}.alpha": torch.tensor(alpha)} if alpha else {}
+    metadata = header and {"lora_adapter_metadata": json.dumps(header)}
+    save_file(more, path, metadata) if path.suffix == ".safetensors" else torch.save(more, path)
+    return str(path)
+
+
+def merged(folder, *entries, dtype=torch.float32):
+    spec = describe(str(folder))
+    return load_modules(spec, folder, CPU, dtype, read_loras(spec, entries)).transformer.state_dict()
+
+
+def closed_form(base, pairs, gain):
+    changes = {f"{name}.weight": gain(name) * up.double() @ down.double() for name, (down, up) in pairs.items()}
+    return {name: (tensor + changes.get(name, 0)).float() for name, tensor in base.items()}
+
+
+def original(module):
+    return renamed(f"{module}.").removesuffix(".")
+
+
+KOHYA = ("lora_down", "lora_up")
+FORMATS = {
+    "diffusers": ({}, 1),
+    "diffusers with alpha": ({"header": {"transformer.r": RANK, "transformer.lora_alpha": 2}}, 0.5),
+    "rank-stabilised": ({"header": {"transformer.lora_alpha": 6, "transformer.use_rslora": True}}, 3),
+    "diffusion-pipe": ({"name": lambda name: f"diffusion_model.{original(name)}"}, 1),
+    "ComfyUI": ({"name": lambda name: f"diffusion_model.{original(name)}", "roles": KOHYA, "alpha": 8}, 2),
+    "DiffSynth": ({"name": original, "roles": ("lora_A.default", "lora_B.default")}, 1),
+    "musubi": (
+        {"name": lambda name: f"lora_unet_{original(name).replace('.', '_')}", "roles": KOHYA, "alpha": 1.0},
+        0.25,
+    ),
+}
+
+
+@pytest.mark.parametrize(("options", "strength"), FORMATS.values(), ids=FORMATS)
+def test_every_format_merges_to_the_closed_form(tiny_wan, tmp_path, base, pairs, options, strength):
+    entry = save(tmp_path / "style.safetensors", pairs, **options) + ":-0.7"
+    torch.testing.assert_close(merged(tiny_wan, entry), closed_form(base, pairs, lambda _: -0.7 * strength))
+
+
+def test_a_peft_adapter_takes_its_alphas_from_its_config(tiny_wan, tmp_path, base, pairs):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 8, "alpha_pattern": {"attn1.to_q": 1}}))
+    entry = save(tmp_path / "adapter_model.bin", pairs, "base_model.model.{}".format)
+    wanted = closed_form(base, pairs, lambda name: 0.25 if name.endswith("attn1.to_q") else 2)
+    torch.testing.assert_close(merged(tiny_wan, entry), wanted)
+
+
+def test_whole_differences_reach_norms_biases_and_tables(tiny_wan, tmp_path, base):
+    targets = {
+        "blocks.0.norm3.diff": "blocks.0.norm2.weight",
+        "blocks.1.self_attn.norm_q.diff": "blocks.1.attn1.norm_q.weight",
+        "blocks.1.cross_attn.o.diff_b": "blocks.1.attn2.to_out.0.bias",
+        "patch_embedding.diff": "patch_embedding.weight",
+        "blocks.1.diff_m": "blocks.1.scale_shift_table",
+        "head.diff_m": "scale_shift_table",
+    }
+    changes = {f"diffusion_model.{name}": 2 * base[target] for name, target in targets.items()}
+    wanted = {**base, **{target: 2 * base[target] for target in targets.values()}}
+    torch.testing.assert_close(merged(tiny_wan, save(tmp_path / "d.safetensors", {}, **changes) + ":0.5"), wanted)
+
+
+def test_several_files_add_up_in_fp32_before_rounding(tiny_wan, tmp_path, base, pairs):
+    file, name = save(tmp_path / "a.safetensors", pairs), f"{QUERY}.weight"
+    found = merged(tiny_wan, f"{file}:101", f"{file}:-100", dtype=torch.bfloat16)[name]
+    torch.testing.assert_close(found, closed_form(base, pairs, lambda _: 1)[name].bfloat16(), atol=1e-4, rtol=0.008)
+
+
+def test_the_fast_tier_quantises_merged_weights_and_the_file_is_recorded(tiny_wan, tmp_path, base, pairs):
+    spec, file = describe(str(tiny_wan)), save(tmp_path / "a.safetensors", pairs)
+    settings = spec.settings(**SETTINGS)
+    models = loading.locate_models(spec, settings, CPU, "fast", Tuning(), "mini", None, [f"{file}:0.5"])()
+    digest = hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    assert models.record["loras"] == [{"file": file, "sha256": digest, "scale": 0.5}]
+    up = models.backbone._transformer.blocks[0].up
+    wanted = closed_form(base, pairs, lambda _: 0.5)["blocks.0.ffn.net.0.proj.weight"]
+    torch.testing.assert_close(up.weight.float() * up.scale[:, None], wanted, atol=1e-4, rtol=0.07)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"blocks.0.cross_attn.k_img.diff_b": torch.ones(96)}, "match nothing.*k_img.diff_b"),
+        ({"blocks.2.ffn.0.diff_b": torch.ones(128)}, "match nothing.*blocks.2.ffn"),
+        ({f"{QUERY}.lora_magnitude_vector": torch.ones(96)}, "match nothing.*magnitude"),
+        ({f"{QUERY}.lora_A.weight": torch.ones(4, 96)}, "other half.*to_q.lora_A"),
+        ({f"{QUERY}.lora_A.weight": torch.ones(4, 64), f"{QUERY}.lora_B.weight": torch.ones(96, 4)}, "size.*lora_A"),
+        ({f"{QUERY}.diff_b": torch.ones(1)}, "another size.*diff_b"),
+        ({f"{QUERY}.diff_b": torch.full((96,), torch.nan)}, "not finite.*diff_b"),
+        ({}, "no tensors"),
+    ],
+)
+def test_a_faulty_file_is_refused_before_any_weight_loads(tiny_wan, tmp_path, tensors, message):
+    spec, file = describe(str(tiny_wan)), save(tmp_path / "a.safetensors", {}, **tensors)
+    with pytest.raises(InputError, match=message):
+        loading.locate_models(spec, spec.defaults, CPU, "exact", Tuning(), "mini", None, [file])
+
+
+def test_a_colon_is_a_scale_only_where_it_is_not_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a", r"C:\loras\a", "step:2"):
+        Path(name).touch()
+        assert [parse_entry(name + end) for end in ("", ":0.5")] == [(Path(name), 1), (Path(name), 0.5)]
+    for entry, message in (("a:nan", "scale"), ("a:half", "scale"), ("b:1", "b is not"), (r"D:\b", "D:.b is not")):
+        with pytest.raises(InputError, match=message):
+            parse_entry(entry)
