@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from gears_engine.errors import InputError
 from gears_engine.types import Geometry
@@ -16,6 +16,7 @@ SPEEDS = ("exact", "fast")
 MAX_SIDE = 2048
 MAX_FRAMES = 401
 MAX_POPULATION = 256
+_POPULATIONS = {"dlbs": 4, "evosearch": 10, "imagery": 10}
 
 Parser = Callable[[Any], Any]
 
@@ -62,11 +63,22 @@ def _setting(default: Any, parse: Parser, summary: str) -> Any:
     return field(default=default, metadata={"parse": parse, "summary": summary})
 
 
+class Sizes(NamedTuple):
+    """The settings whose defaults follow the method and each other."""
+
+    population: int
+    offspring: int
+    elites: int
+
+
 @dataclass(frozen=True)
 class Settings:
     """Each field is a keyword of the API and a flag of `gears generate`. Defaults are the paper's, for Wan2.1."""
 
-    method: str = _setting("gears", _text, "the search: gears, base or best-of-n")
+    method: str = _setting("gears", _text, "the search: gears, base, best-of-n, dlbs, evosearch or imagery")
+    budget: int | None = _setting(
+        None, _number(int, 1, 10**9), "NFE per video at most; sets the population, unless that is given too"
+    )
     size: tuple[int, int] = _setting((832, 480), _several(_number(int, 1, MAX_SIDE), "x", 2), "WIDTHxHEIGHT")
     frames: int = _setting(33, _number(int, 1, MAX_FRAMES), "frames per video")
     steps: int = _setting(50, _number(int, 1, 1000), "solver steps from pure noise")
@@ -77,7 +89,9 @@ class Settings:
         (1.0, 0.6, 0.3), _several(_number(float, 0, 1), ","), "1, then the falling noise levels of the repairs"
     )
     alpha: int = _setting(1, _number(int, 0, 1000), "the first ALPHA repairs are for motion, the rest for appearance")
-    population: int = _setting(6, _number(int, 1, MAX_POPULATION), "first drafts")
+    population: int | None = _setting(
+        None, _number(int, 1, MAX_POPULATION), "first drafts or beams (6; dlbs 4; evosearch and imagery 10)"
+    )
     keep: int = _setting(4, _number(int, 1, MAX_POPULATION), "candidates that pass the text-alignment gate")
     edit_ratio: float = _setting(0.5, _number(float, 0, 1), "share of the kept candidates to repair, rounded up")
     eta: float = _setting(0.5, _number(float, 0, 10), "strength of the edit sampler's noise")
@@ -91,6 +105,21 @@ class Settings:
     )
     pick: str = _setting(
         "best", _one_of("best", "last"), "choose among all that passed the gate (best) or the last pool (last)"
+    )
+    children: int = _setting(2, _number(int, 1, 64), "dlbs: children of each beam at every step")
+    lookahead: int = _setting(1, _number(int, 1, 1000), "dlbs: steps from a child to the preview that is scored")
+    evolve_at: tuple[float, ...] = _setting(
+        (0.1, 0.4, 0.6, 0.9), _several(_number(float, 0, 1), ","), "evosearch: when to breed, as shares of the steps"
+    )
+    offspring: int | None = _setting(
+        None, _number(int, 1, MAX_POPULATION), "evosearch: members of each later generation (half the population)"
+    )
+    elites: int | None = _setting(
+        None, _number(int, 0, MAX_POPULATION), "evosearch: offspring that are not mutated (half of them, at most 2)"
+    )
+    mutation: float = _setting(0.2, _number(float, 0, 1), "evosearch: strength of the first mutation")
+    semantic_distance: float = _setting(
+        0.33, _number(float, 0, 2), "imagery: how far apart the prompt's concepts are; widens the search"
     )
     reward_weights: tuple[float, float, float] = _setting(
         (1.0, 1.0, 1.0), _several(_number(float, -100, 100), ",", 3), "weights of VQ,MQ,TA in the total"
@@ -112,6 +141,17 @@ class Settings:
         levels = self.checkpoints
         if levels[:1] != (1,) or levels[-1] == 0 or any(high <= low for high, low in pairwise(levels)):
             raise InputError(f"checkpoints must start at 1, fall strictly and stay above 0, not {list(levels)}")
+        shares = self.evolve_at
+        if not shares or any(early >= late for early, late in pairwise((*shares, 1))):
+            raise InputError(f"evolve_at must rise strictly and stay below 1, not {list(shares)}")
+        if self.elites and self.offspring and self.elites > self.offspring:
+            raise InputError(f"elites must be at most the {self.offspring} offspring, not {self.elites}")
+
+    @property
+    def sizes(self) -> Sizes:
+        population = self.population or _POPULATIONS.get(self.method, 6)
+        offspring = self.offspring or max(1, round(population / 2), self.elites or 0)
+        return Sizes(population, offspring, min(2, offspring // 2) if self.elites is None else self.elites)
 
     @property
     def geometry(self) -> Geometry:

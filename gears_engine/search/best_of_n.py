@@ -8,4 +8,4 @@ async def base(ctx: Context) -> Sample:
 
 
 async def best_of_n(ctx: Context) -> Sample:
-    return ctx.best(await ctx.gather(ctx.draft(number) for number in range(ctx.settings.population)))
+    return ctx.best(await ctx.contest(ctx.draft(number) for number in range(ctx.sizes.population)))

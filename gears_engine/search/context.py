@@ -8,13 +8,14 @@ import hashlib
 import math
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from random import Random
 from typing import Any, TypeVar
 
 from gears_engine.errors import SearchError
 from gears_engine.result import Cost, Item
 from gears_engine.settings import Settings
-from gears_engine.solvers import SCHEDULES
+from gears_engine.solvers import SCHEDULES, Step
 from gears_engine.types import Candidate, Case, Fallback, Focus, Frames, Scores
 from gears_engine.video import keyframes
 from gears_engine.work import Executor, Noising, Rollout
@@ -38,13 +39,13 @@ class Latent:
     """Applied to `state` when the next rollout starts."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Sample:
     """A clean latent, its video and its record."""
 
     candidate: Candidate
-    latent: Latent
-    frames: Frames
+    latent: Latent = field(repr=False)
+    frames: Frames = field(repr=False)
 
     @property
     def valid(self) -> bool:
@@ -56,6 +57,18 @@ class Sample:
             raise SearchError(f"candidate {self.candidate.id} is invalid and has no scores")
         return self.candidate.scores
 
+    def release(self) -> None:
+        """Give up the latent, which is on the device, and the frames, which are page-locked. The record stays."""
+        if hasattr(self, "frames"):
+            del self.latent, self.frames
+
+
+Fitness = Callable[[Scores], float]
+
+
+def total(scores: Scores) -> float:
+    return scores.total
+
 
 class Context:
     def __init__(self, executor: Executor, item: Item, settings: Settings, priority: int = 0) -> None:
@@ -63,11 +76,13 @@ class Context:
         self.settings = (
             settings.changed(negative_prompt=item.negative_prompt) if item.negative_prompt is not None else settings
         )
+        self.sizes = settings.sizes
         self.schedule = SCHEDULES[settings.schedule](settings.steps, settings.shift)
         self.cost = Cost()
         self.candidates: list[Candidate] = []
         self.fallbacks: list[Fallback] = []
         self._executor, self._seed, self._priority = executor, item.seed, priority
+        self._grid = self.schedule.steps("sde", 0, len(self.schedule))
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def noise(self, name: str) -> Latent:
@@ -79,20 +94,34 @@ class Context:
         noising = Noising(*self.schedule.mixture(step), self._key(name, "noise"))
         return Latent(name, prompt or clean.prompt, step, clean.state, noisings=(*clean.noisings, noising))
 
+    def mutate(self, latent: Latent, name: str, keep: float = 1.0, std: float = 0.0) -> Latent:
+        """`keep * latent + std * noise` at the same step, with no solver history. By default only the name is new."""
+        noising = Noising(keep, std, self._key(name, "noise"))
+        return replace(latent, name=name, has_history=False, noisings=(*latent.noisings, noising))
+
+    def random(self, name: str) -> Random:
+        """Random choices that depend on the item's seed and on `name` alone."""
+        return Random(self._key(name, "choices"))
+
     async def rollout(self, latent: Latent, sampler: str = "sde", until: int | None = None) -> Latent:
         """Denoise up to step `until`, by default to the end. Stopping on the way changes nothing."""
         stop = len(self.schedule) if until is None else until
         steps = self.schedule.steps(sampler, latent.step, stop, self.settings.eta, latent.has_history)
-        if not steps:
-            return latent
-        self.cost.nfe += len(steps) * self.settings.branches
-        key = self._key(latent.name, "steps")
-        state = await self._executor.rollout(
-            Rollout(
-                latent.name, latent.state, latent.noisings, steps, key, latent.prompt, self.settings, self._priority
-            )
-        )
-        return replace(latent, step=stop, state=state, has_history=True, noisings=())
+        return await self._take(latent, steps, stop)
+
+    async def branch(self, latent: Latent, names: Iterable[str]) -> list[Latent]:
+        """One SDE step for each name, at the cost of one: the children differ only in that step's noise."""
+        (step,) = self.schedule.steps("sde", latent.step, latent.step + 1, history=latent.has_history)
+        mean = await self._take(latent, [step._replace(d=0.0)], latent.step + 1)
+        return [replace(self.mutate(mean, name, std=step.d), has_history=True) for name in names]
+
+    async def look_ahead(self, latent: Latent, jumps: int) -> Latent:
+        """A rough clean latent, by at most `jumps` deterministic steps between evenly spaced timesteps of the grid."""
+        ahead = self._grid[latent.step :]
+        targets = (ahead[0].timestep * j / jumps for j in range(1, jumps) if ahead)
+        stops = {min(ahead, key=lambda step: abs(step.timestep - target)).number for target in targets}
+        end = len(self.schedule)
+        return await self._take(latent, self.schedule.jumps(sorted({latent.step, *stops, end})), end)
 
     async def score(
         self, clean: Latent, name: str | None = None, parent: Sample | None = None, round: int = 0
@@ -107,8 +136,8 @@ class Context:
             self.fallbacks.append(Fallback("score", found.fault or "the reward is not finite", name))
         else:
             vq, mq, ta = found.scores
-            total = sum(w * score for w, score in zip(self.settings.reward_weights, found.scores, strict=True))
-            candidate.scores = Scores(vq, mq, ta, total)
+            weighted = sum(w * score for w, score in zip(self.settings.reward_weights, found.scores, strict=True))
+            candidate.scores = Scores(vq, mq, ta, weighted)
         if self.settings.keep_candidates:
             candidate.video = found.frames.copy()
         self.candidates.append(candidate)
@@ -134,13 +163,13 @@ class Context:
             return current
         return self._shortened(diagnosis.prompt or "", name)
 
-    def best(self, samples: Iterable[Sample]) -> Sample:
-        """The valid sample with the highest total; the first of equals."""
+    def best(self, samples: Iterable[Sample], fitness: Fitness = total) -> Sample:
+        """The fittest valid sample; the first of equals."""
         valid = [sample for sample in samples if sample.valid]
         if not valid:
             reasons = sorted({fallback.reason for fallback in self.fallbacks if fallback.stage == "score"})
             raise SearchError(f"no candidate is usable: {'; '.join(reasons)}")
-        return max(valid, key=lambda sample: sample.scores.total)
+        return max(valid, key=lambda sample: fitness(sample.scores))
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run `work` beside the search. It is cancelled if the search ends first."""
@@ -153,6 +182,17 @@ class Context:
         results = await asyncio.gather(*tasks)
         self._tasks.difference_update(tasks)
         return results
+
+    async def contest(self, work: Iterable[Coroutine[Any, Any, Sample]], fitness: Fitness = total) -> list[Sample]:
+        """Like `gather`, but each sample is released as soon as it is known not to be the `best` of these."""
+        pool = [self.start(part) for part in work]
+        async for scored, _ in self.as_scored(pool):
+            leader = self.best(scored, fitness) if scored else None
+            for task in pool:
+                if task.done() and task.result() is not leader:
+                    task.result().release()
+        self._tasks.difference_update(pool)
+        return [task.result() for task in pool]
 
     @staticmethod
     async def as_scored(pool: Sequence[asyncio.Task[Sample]]) -> AsyncIterator[tuple[list[Sample], int]]:
@@ -179,6 +219,20 @@ class Context:
         self.candidates.sort(key=lambda candidate: (candidate.round, len(candidate.id), candidate.id))
         self.fallbacks.sort(key=lambda fallback: (fallback.candidate or "", fallback.stage, fallback.reason))
         return winner
+
+    async def _take(self, latent: Latent, steps: Sequence[Step], stop: int) -> Latent:
+        if not steps:
+            return latent
+        self.cost.nfe += len(steps) * self.settings.branches
+        if self.cost.nfe > (self.settings.budget or math.inf):
+            raise SearchError(f"{self.settings.method} asked for more than its budget of {self.settings.budget} NFE")
+        key = self._key(latent.name, "steps")
+        state = await self._executor.rollout(
+            Rollout(
+                latent.name, latent.state, latent.noisings, steps, key, latent.prompt, self.settings, self._priority
+            )
+        )
+        return replace(latent, step=stop, state=state, has_history=True, noisings=())
 
     def _key(self, name: str, purpose: str) -> int:
         digest = hashlib.blake2b(f"{self._seed}/{purpose}/{name}".encode(), digest_size=8).digest()

@@ -9,7 +9,7 @@ from gears_engine.types import Focus
 
 async def gears(ctx: Context) -> Sample:
     settings = ctx.settings
-    pool = [ctx.start(ctx.draft(number)) for number in range(settings.population)]
+    pool = [ctx.start(ctx.draft(number)) for number in range(ctx.sizes.population)]
     passed: list[Sample] = []
     for checkpoint in range(1, len(settings.checkpoints)):
         focus: Focus = "mq" if checkpoint <= settings.alpha else "vq"
@@ -20,8 +20,10 @@ async def gears(ctx: Context) -> Sample:
             for i in sorted(routing.recycled(scores, settings.keep, settings.edit_ratio, focus, pending)):
                 if scored[i] not in repairs:
                     repairs[scored[i]] = ctx.start(_repair(ctx, scored[i], checkpoint, focus))
+            kept = [scored[i] for i in routing.gate(scores, settings.keep)]
+            for sample in set(scored).difference(kept):
+                sample.release()
 
-        kept = [scored[i] for i in routing.gate(scores, settings.keep)]
         for sample in scored:
             sample.candidate.route = "recycled" if sample in repairs else "elite" if sample in kept else "discarded"
         passed += kept

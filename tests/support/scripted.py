@@ -2,10 +2,11 @@
 
 import asyncio
 from dataclasses import replace
+from random import Random
 
 from gears_engine import Diagnosis, Item, Settings
 from gears_engine.search import Context, method_named
-from gears_engine.search.planning import IdleExecutor
+from gears_engine.search.planning import IdleExecutor, fitted
 
 
 class Scripted(IdleExecutor):
@@ -30,6 +31,21 @@ class Scripted(IdleExecutor):
         return self.reply(case)
 
 
-def search(executor, **changes):
-    ctx = Context(executor, Item("a koala"), Settings(**changes))
+class Hurried(Scripted):
+    """Scores depend on the name alone, and often tie. Rollouts finish in an order that depends on `timing`."""
+
+    def __init__(self, timing):
+        super().__init__()
+        self.timing = Random(timing)
+
+    async def rollout(self, rollout):
+        name = rollout.name.removesuffix(" edit")
+        self.scores[name] = Random(name).choices(range(3), k=3)
+        for _ in range(self.timing.randrange(12)):
+            await asyncio.sleep(0)
+        return await super().rollout(rollout)
+
+
+def search(executor, seed=42, **changes):
+    ctx = Context(executor, Item("a koala", seed), fitted(Settings(**changes)))
     return ctx, asyncio.run(asyncio.wait_for(ctx.run(method_named(ctx.settings.method)), 30))
