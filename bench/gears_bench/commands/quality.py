@@ -1,4 +1,4 @@
-"""Score against NFE for each method, over the same prompts and seeds."""
+"""Score against NFE for each method, over the same prompts and seeds; or VBench's scores from its result files."""
 
 import argparse
 from collections.abc import Mapping
@@ -21,6 +21,11 @@ ROWS: dict[str, dict[str, Any]] = {
     "GEARS, no diagnosis": {"method": "gears", "diagnosis": False},
     **{f"GEARS, {name}": {"method": "gears", "edit_sampler": name} for name in ("ma-sde", "ma-sde-integrated", "sde")},
     "GEARS, paper's loop": {"method": "gears", "loop": "paper"},
+    **{
+        f"{title}, budget {budget}": {"method": method, "budget": budget}
+        for method, title in (("dlbs", "DLBS"), ("evosearch", "EvoSearch"), ("imagery", "ImagerySearch"))
+        for budget in (400, 700, 1000)
+    },
 }
 _BUDGET_SETTINGS = {"population", "keep", "budget"}
 """Rows that differ only in these are points of one curve."""
@@ -39,9 +44,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--against", metavar="NAME", help="the row that wins are counted against (best-of-7, or the first)"
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="write score against NFE as an image")
+    parser.add_argument(
+        "--vbench", nargs="+", type=Path, metavar="RESULTS", help="run nothing; total VBench's result files or folders"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.vbench:
+        _show_vbench(arguments)
+    else:
+        _compare(arguments)
+
+
+def _show_vbench(arguments: argparse.Namespace) -> None:
+    from gears_engine.vbench.scores import normalised, read_scores, summary
+
+    if arguments.row or arguments.plot:
+        raise InputError("--vbench reads finished results, so it does not go with --row or --plot")
+    raw = read_scores(arguments.vbench)
+    dimensions = {name: {"raw": score, "normalised": normalised(name, score)} for name, score in raw.items()}
+    output.show({**summary(raw), "dimensions": dimensions}, arguments)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
     rows = dict(map(_parse_row, arguments.row)) if arguments.row else ROWS
     against = arguments.against or ("best-of-7" if "best-of-7" in rows else next(iter(rows)))
     if against not in rows:

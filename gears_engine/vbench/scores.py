@@ -1,0 +1,84 @@
+"""Total, Quality and Semantic, as VBench's leaderboard computes them from the evaluator's result files."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from gears_engine.errors import InputError
+
+_RESULT_FILES = "*_eval_results.json"
+
+
+class Dimension(NamedTuple):
+    group: str
+    low: float = 0.0
+    high: float = 1.0
+    weight: float = 1.0
+
+
+DIMENSIONS = {
+    "subject_consistency": Dimension("quality", low=0.1462),
+    "background_consistency": Dimension("quality", low=0.2615),
+    "temporal_flickering": Dimension("quality", low=0.6293),
+    "motion_smoothness": Dimension("quality", low=0.706, high=0.9975),
+    "dynamic_degree": Dimension("quality", weight=0.5),
+    "aesthetic_quality": Dimension("quality"),
+    "imaging_quality": Dimension("quality"),
+    "object_class": Dimension("semantic"),
+    "multiple_objects": Dimension("semantic"),
+    "human_action": Dimension("semantic"),
+    "color": Dimension("semantic"),
+    "spatial_relationship": Dimension("semantic"),
+    "scene": Dimension("semantic", high=0.8222),
+    "appearance_style": Dimension("semantic", low=0.0009, high=0.2855),
+    "temporal_style": Dimension("semantic", high=0.364),
+    "overall_consistency": Dimension("semantic", high=0.364),
+}
+
+
+def read_scores(paths: Iterable[Path]) -> dict[str, float]:
+    """The raw score of every dimension. VBench's own script counts a missing one as 0, which hides a failed job."""
+    found: dict[str, tuple[float, Path]] = {}
+    for path in paths:
+        files = sorted(path.rglob(_RESULT_FILES)) if path.is_dir() else [path]
+        if not files:
+            raise InputError(f"{path} holds no {_RESULT_FILES}")
+        for file in files:
+            for name, score in _file_scores(file):
+                earlier, source = found.setdefault(name, (score, file))
+                if earlier != score:
+                    raise InputError(f"{name} is {earlier} in {source} but {score} in {file}; give one run's results")
+    if missing := [name for name in DIMENSIONS if name not in found]:
+        raise InputError(f"the results lack {', '.join(missing)}; a total needs all {len(DIMENSIONS)} dimensions")
+    return {name: found[name][0] for name in DIMENSIONS}
+
+
+def normalised(name: str, raw: float) -> float:
+    _, low, high, _ = DIMENSIONS[name]
+    return (raw - low) / (high - low)
+
+
+def summary(raw: Mapping[str, float]) -> dict[str, float]:
+    def mean(group: str) -> float:
+        weights = {name: dimension.weight for name, dimension in DIMENSIONS.items() if dimension.group == group}
+        return sum(weight * normalised(name, raw[name]) for name, weight in weights.items()) / sum(weights.values())
+
+    quality, semantic = mean("quality"), mean("semantic")
+    return {"total": (4 * quality + semantic) / 5, "quality": quality, "semantic": semantic}
+
+
+def _file_scores(file: Path) -> Iterator[tuple[str, float]]:
+    try:
+        results = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
+    if not isinstance(results, dict):
+        raise InputError(f"{file} is not a result file of VBench; those are named {_RESULT_FILES}")
+    for name in filter(results.__contains__, DIMENSIONS):
+        match results[name]:
+            case [int() | float() as score, *_] if math.isfinite(score):
+                yield name, float(score)
+            case _:
+                raise InputError(f"{file}: {name} must be a list that starts with a finite score")
