@@ -75,7 +75,7 @@ def default_diagnoser(spec: ModelSpec, device: torch.device, url: str | None, mo
     if spec.name == "mini" and not model:
         return MiniDiagnoser()
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-    transformer_bytes = 2 * spec.layers * spec.width * (8 * spec.width + 2 * spec.ffn_width)
+    transformer_bytes = 2 * spec.blocks * spec.width * (8 * spec.width + 2 * spec.ffn_width)
     return LocalDiagnoser(model, str(device), spare_bytes=free - transformer_bytes - _OTHER_MODELS_AND_WORK_BYTES)
 
 

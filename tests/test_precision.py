@@ -13,6 +13,7 @@ from gears_kernels import fp8, hopper_linear, linear
 from gears_kernels.linear import Layer
 from gears_kernels.selection import relative_error
 from tests.support.plugins import same_result
+from tests.support.wan import save_tiny_wan
 
 
 def planted(tiny_wan, folder, change):
@@ -23,11 +24,11 @@ def planted(tiny_wan, folder, change):
     return folder
 
 
-def outlier_keys(tensors):
+def outlier_keys(tensors, block="blocks.1"):
     """Two huge key channels that the queries ignore: they use up INT8's range and carry nothing."""
-    tensors["blocks.1.attn1.norm_k.weight"][:2] *= 500
-    tensors["blocks.1.attn1.norm_q.weight"][:2] = 0
-    tensors["blocks.1.attn1.norm_q.weight"] *= 3
+    tensors[f"{block}.attn1.norm_k.weight"][:2] *= 500
+    tensors[f"{block}.attn1.norm_q.weight"][:2] = 0
+    tensors[f"{block}.attn1.norm_q.weight"] *= 3
 
 
 def cancelling_weights(tensors):
@@ -68,6 +69,13 @@ def test_a_planted_outlier_layer_is_kept_in_16_bits(open_engine, tiny_wan, tmp_p
     assert engine.environment["precision"]["kept_in_16_bits"] == kept
     in_force = [(way.attention_8bit, way.fp8_linears) for way in engine.executor.backbone._transformer.arithmetic]
     assert in_force == [(i not in kept["attention"], i not in kept["linears"]) for i in range(2)]
+
+
+def test_vaces_control_blocks_are_guarded_after_its_main_ones(open_engine, tmp_path):
+    vace = save_tiny_wan(tmp_path / "vace", vace=True)
+    engine = open_engine(planted(vace, tmp_path / "model", lambda t: outlier_keys(t, "vace_blocks.1")), speed="fast")
+    assert engine.environment["precision"]["kept_in_16_bits"] == {"attention": [5], "linears": []}
+    assert engine.executor.backbone._transformer.blocks[6].up.weight.dtype == fp8.E4M3
 
 
 def test_the_decision_is_cached_and_a_damaged_or_unwritable_cache_only_costs_time(open_engine, tmp_path, monkeypatch):

@@ -27,10 +27,13 @@ def folder(source, tmp_path):
     return save_original(source, tmp_path / "original", shards=3)
 
 
-def test_both_layouts_give_the_same_video_without_the_hub(open_engine, source, tmp_path, monkeypatch):
+@pytest.mark.parametrize("vace", [False, True])
+def test_both_layouts_give_the_same_video_without_the_hub(open_engine, tmp_path, monkeypatch, vace):
+    source = save_tiny_wan(tmp_path / "diffusers", vae_blocks=2, vace=vace)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     ours, theirs = (open_engine(model, **QUICK) for model in (save_original(source, tmp_path / "original"), source))
-    assert same_result(ours.generate("a cat"), theirs.generate("a cat"))
+    # A CPU's rounding depends on how the memory-mapped weights are aligned.
+    assert same_result(ours.generate("a cat"), theirs.generate("a cat"), exactly=False)
 
 
 def test_a_sharded_hub_checkpoint_is_downloaded_whole(open_engine, source, folder, tmp_path, monkeypatch):
@@ -41,7 +44,9 @@ def test_a_sharded_hub_checkpoint_is_downloaded_whole(open_engine, source, folde
         return str(tmp_path / "abc")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    assert same_result(*(open_engine(model, **QUICK).generate("a cat") for model in ("someone/wan", source)))
+    assert same_result(
+        *(open_engine(model, **QUICK).generate("a cat") for model in ("someone/wan", source)), exactly=False
+    )
 
 
 @pytest.mark.parametrize(

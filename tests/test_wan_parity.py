@@ -6,14 +6,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from diffusers import WanPipeline
+from diffusers import WanPipeline, WanVACEPipeline
 
 from gears_engine import Item, Tuning
 from gears_engine.models.wan import vae
 from gears_engine.search import Context
 from gears_kernels.selection import relative_error
 from gears_kernels.solver_step import keyed_noise
-from tests.support.wan import SETTINGS, flow_scheduler
+from tests.support.wan import SETTINGS, flow_scheduler, save_tiny_wan
 
 GRID = (3, 2, 3)
 SIZE = 3 * 2 * 3 * 64
@@ -49,8 +49,8 @@ def stock(pipeline, ctx, sampler, output_type):
     draws = (noise(ctx._key("c0", "steps"), step) for step in range(SETTINGS["steps"]))
     with mock.patch("diffusers.schedulers.scheduling_dpmsolver_multistep.randn_tensor", lambda *_, **__: next(draws)):
         return pipeline(
-            ctx.prompt,
-            SETTINGS["negative_prompt"],
+            prompt=ctx.prompt,
+            negative_prompt=SETTINGS["negative_prompt"],
             height=32,
             width=48,
             num_frames=9,
@@ -102,6 +102,20 @@ def test_the_delivered_frames_match_diffusers(open_engine, pipeline, monkeypatch
     theirs = 255 * stock(pipeline, Context(None, Item("a koala"), engine.settings), "sde", "np")[0]
     assert theirs.std() > 20
     assert np.abs(ours - theirs).max() < 0.55
+
+
+@pytest.fixture(scope="module")
+def tiny_vace(tmp_path_factory):
+    return save_tiny_wan(tmp_path_factory.mktemp("vace"), vace=True)
+
+
+@pytest.mark.parametrize(("prompt", "options"), [("a koala", {}), ("x" * 31, {"tuning": PLAIN, "guidance": 1})])
+def test_vace_matches_its_pipeline_given_no_video(open_engine, tiny_vace, prompt, options):
+    engine, pipeline = open_engine(tiny_vace, method="base", **options), WanVACEPipeline.from_pretrained(tiny_vace)
+    engine.generate(prompt, frames=5, steps=1)  # Another geometry's control must not linger.
+    ctx, ours = roll_out(engine, prompt, "sde")
+    assert relative_error(ours, stock(pipeline, ctx, "sde", "latent")) < 1e-4
+    assert np.abs(engine.generate(prompt).video - 255 * stock(pipeline, ctx, "sde", "np")[0]).max() < 0.55
 
 
 @pytest.mark.parametrize("pixels", [2, 8])

@@ -1,14 +1,15 @@
 """How far the engine and 16-bit diffusers each are from diffusers in fp32."""
 
 import asyncio
-import copy
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import register_parametrization
 
-from gears_bench.baselines import Baseline, sixteen_bit_vae
+from gears_bench.baselines import Baseline, sharing_weights, sixteen_bit_vae
 from gears_bench.output import Figures
 from gears_bench.workload import Workload
 from gears_engine import Engine
@@ -21,6 +22,20 @@ from gears_kernels.solver_step import keyed_noise
 def psnr(found: Tensor, wanted: Tensor) -> float:
     """In dB, of frames in -1 .. 1."""
     return 10 * math.log10(4 / max(float((found.clamp(-1, 1) - wanted).square().mean()), 1e-20))
+
+
+class _Upcast(torch.nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+def _in_fp32(stock: Any) -> Any:
+    """Each weight is upcast when it is used, since Wan-14B in fp32 would not fit beside the engine."""
+    model = sharing_weights(stock)
+    for module in list(model.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            register_parametrization(module, name, _Upcast(), unsafe=True)
+    return model
 
 
 def against_fp32(workload: Workload, engine: Engine, steps: int = 3) -> dict[str, Figures]:
@@ -52,7 +67,7 @@ def against_fp32(workload: Workload, engine: Engine, steps: int = 3) -> dict[str
 
     with torch.no_grad():
         stock = Baseline(workload, modules.transformer, sixteen_bit_vae(workload), batch_branches=False)
-        exact = Baseline(workload, copy.deepcopy(modules.transformer).float(), modules.vae, batch_branches=False)
+        exact = Baseline(workload, _in_fp32(modules.transformer), modules.vae, batch_branches=False)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             wanted = roll_out(exact)
             video = exact.decode(wanted)

@@ -9,16 +9,14 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
-from diffusers import WanPipeline
-from diffusers.models.transformers import transformer_wan
 from torch import Tensor
 
+from gears_bench.stock import STOCK
 from gears_bench.workload import Workload
 from gears_engine import Item, Settings
-from gears_engine.models.catalog import TEXT_TOKENS
+from gears_engine.models.weights import channels_last_copy
 from gears_engine.runtime.runner import to_bytes
 from gears_engine.search import Context, Sample, method_named
 from gears_engine.search.planning import IdleExecutor
@@ -31,14 +29,9 @@ class Baseline(IdleExecutor):
     """An executor that does each request at once, one after another."""
 
     def __init__(self, workload: Workload, transformer: Any, vae: Any, batch_branches: bool) -> None:
-        self._workload, self._transformer, self._vae, self._batch_branches = workload, transformer, vae, batch_branches
-        self._device, modules = workload.device, workload.modules
-        self._pipeline = WanPipeline(modules.tokenizer, modules.text_encoder, vae, None, transformer)
-        self.embed = functools.lru_cache(16)(self._embed)
-        self._mean, self._std = (
-            torch.tensor(values, device=self._device).view(-1, 1, 1, 1)
-            for values in (vae.config.latents_mean, vae.config.latents_std)
-        )
+        self._workload, self._device, self._batch_branches = workload, workload.device, batch_branches
+        self._model = STOCK[workload.spec.family](workload.modules, transformer, vae)
+        self.embed = functools.lru_cache(16)(self._model.embed)
 
     def search(self, item: Item, settings: Settings) -> Sample:
         return asyncio.run(Context(self, item, settings).run(method_named(settings.method)))
@@ -46,24 +39,25 @@ class Baseline(IdleExecutor):
     def noise(self, key: int, settings: Settings) -> Tensor:
         frames, rows, columns = self._workload.spec.grid(settings.geometry)
         generator = torch.Generator(self._device).manual_seed(key)
-        return torch.randn(1, len(self._mean), frames, 2 * rows, 2 * columns, device=self._device, generator=generator)
+        shape = 1, self._model.transformer.config.in_channels, frames, 2 * rows, 2 * columns
+        return torch.randn(shape, device=self._device, generator=generator)
 
     def predict(self, x: Tensor, timestep: int, texts: list[Tensor], guidance: float) -> Tensor:
-        dtype = self._transformer.proj_out.weight.dtype
+        dtype = self._model.transformer.proj_out.weight.dtype
         batches = [torch.cat(texts)] if self._batch_branches else texts
         outputs = [
-            self._transformer(
+            self._model.predict(
                 x.to(dtype).expand(len(text), -1, -1, -1, -1),
                 torch.full((len(text),), timestep, device=self._device),
                 text.to(dtype),
-            ).sample
+            )
             for text in batches
         ]
         branches = torch.cat(outputs).float()
         return torch.lerp(branches[-1:], branches[:1], guidance)
 
     def decode(self, latent: Tensor) -> Tensor:
-        return self._vae.decode((latent * self._std + self._mean).to(self._vae.dtype)).sample[0].movedim(0, -1).float()
+        return self._model.decode(latent)[0].movedim(0, -1).float()
 
     async def rollout(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         settings = rollout.settings
@@ -85,41 +79,37 @@ class Baseline(IdleExecutor):
     async def diagnose(self, case: Case) -> Diagnosis:
         return await self._workload.diagnoser.diagnose(case)
 
-    def _embed(self, prompt: str) -> Tensor:
-        return self._pipeline.encode_prompt(prompt, None, False, max_sequence_length=TEXT_TOKENS, device=self._device)[
-            0
-        ]
-
 
 @contextmanager
 def baseline(name: str, workload: Workload) -> Iterator[Baseline]:
-    transformer, vae = workload.modules.transformer, workload.modules.vae
+    transformer, vae, stock = workload.modules.transformer, workload.modules.vae, STOCK[workload.spec.family]
     patch: Any = nullcontext()
     if name != "stock":
         transformer, vae = _tuned_transformer(transformer, name == "tuned-8"), sixteen_bit_vae(workload)
         # diffusers cannot find every build of FlashAttention-3, so it is handed the best library directly.
         attend = attention.kernel(workload.library).fused
-        patch = mock.patch.object(
-            transformer_wan, "dispatch_attention_fn", lambda q, k, v, **_: attend(q, k, v, q.shape[-1] ** -0.5)
-        )
+        patch = stock.attending_with(lambda q, k, v: attend(q, k, v, q.shape[-1] ** -0.5))
     with patch, torch.no_grad():
         yield Baseline(workload, transformer, vae, batch_branches=name != "stock")
 
 
 def sixteen_bit_vae(workload: Workload) -> Any:
-    vae = torch.nn.Module.to(copy.deepcopy(workload.modules.vae), workload.modules.transformer.proj_out.weight.dtype)
-    for parameter in vae.parameters():
-        if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.ndim):
-            parameter.data = parameter.data.contiguous(memory_format=layout)
-    return vae
+    return channels_last_copy(workload.modules.vae, workload.modules.transformer.proj_out.weight.dtype)
+
+
+def sharing_weights(module: Any) -> Any:
+    """A copy whose layers can be replaced freely. A second set of Wan-14B's weights would not fit on the GPU."""
+    return copy.deepcopy(module, {id(weight): torch.nn.Parameter(weight.data, False) for weight in module.parameters()})
 
 
 def _tuned_transformer(stock: Any, fp8: bool) -> Any:
-    transformer = copy.deepcopy(stock)
+    transformer = sharing_weights(stock)
     transformer.fuse_qkv_projections()
-    if fp8:
-        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+    for blocks in (child for name, child in transformer.named_children() if name.endswith("blocks")):
+        if fp8:
+            from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-        quantize_(transformer.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-    transformer.compile_repeated_blocks(fullgraph=True, dynamic=False)
+            quantize_(blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+        for block in blocks:
+            block.compile(fullgraph=True, dynamic=False)
     return transformer

@@ -35,6 +35,12 @@ class Stream(NamedTuple):
     update: Tensor | None = None
     gate: Tensor | None = None
 
+    def total(self) -> Tensor:
+        """Add the update to `x` now, for a reader other than a norm. The stream must not be used afterwards."""
+        if self.update is None:
+            return self.x
+        return self.x.add_(self.update) if self.gate is None else self.x.addcmul_(self.update, self.gate[:, None])
+
 
 @dataclass(frozen=True)
 class Arithmetic:

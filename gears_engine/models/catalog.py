@@ -13,6 +13,7 @@ from gears_engine.settings import Settings
 from gears_engine.types import Geometry
 
 TEXT_TOKENS = 512
+_FAMILIES = {"WanPipeline": "wan", "WanVACEPipeline": "vace"}
 _WAN_VAE: dict[str, Any] = {"dim_mult": [1, 2, 4, 4], "temperal_downsample": [False, True, True]}
 
 
@@ -30,11 +31,17 @@ class ModelSpec:
     pixel_stride: int = 16
     frame_stride: int = 4
     family: str = "wan"
+    control_layers: tuple[int, ...] = ()
+    """VACE's blocks after which a control block's hint is added."""
     original_layout: bool = False
 
     @property
     def width(self) -> int:
         return self.heads * self.head_dim
+
+    @property
+    def blocks(self) -> int:
+        return self.layers + len(self.control_layers)
 
     @property
     def is_named(self) -> bool:
@@ -63,7 +70,8 @@ class ModelSpec:
         """One transformer pass as the paper counts it: the blocks' matrix products, over all padded text tokens."""
         tokens, width = math.prod(self.grid(geometry)), self.width
         linears = 2 * tokens * width * (6 * width + 2 * self.ffn_width) + 4 * TEXT_TOKENS * width**2
-        return self.layers * (linears + 4 * tokens * (tokens + TEXT_TOKENS) * width)
+        hints = 2 * tokens * width**2 * (len(self.control_layers) + 1) if self.control_layers else 0
+        return self.blocks * (linears + 4 * tokens * (tokens + TEXT_TOKENS) * width) + hints
 
 
 NAMED = {
@@ -89,6 +97,16 @@ NAMED = {
             defaults=Settings(size=(64, 64), frames=17, guidance=1.5, negative_prompt=""),
         ),
         ModelSpec("wan-14b", "Wan-AI/Wan2.1-T2V-14B-Diffusers", 40, 128, 13824, 40),
+        ModelSpec(
+            "vace-1.3b",
+            "Wan-AI/Wan2.1-VACE-1.3B-diffusers",
+            12,
+            128,
+            8960,
+            30,
+            family="vace",
+            control_layers=tuple(range(0, 30, 2)),
+        ),
     )
 }
 
@@ -112,7 +130,7 @@ def _from_folder(folder: Path) -> ModelSpec:
     original = layouts.is_original(folder)
     vae = _WAN_VAE if original else read_json(folder / "vae" / "config.json")
     unsupported = {
-        f"a {index.get('_class_name')}": index.get("_class_name") != "WanPipeline",
+        f"a {index.get('_class_name')}": index.get("_class_name") not in _FAMILIES,
         "a model with two transformers": index.get("boundary_ratio") is not None,
         "a model with Wan2.2's VAE": vae.get("is_residual") or vae.get("patch_size"),
         "a model that takes an image": config.get("image_dim")
@@ -122,7 +140,7 @@ def _from_folder(folder: Path) -> ModelSpec:
     }
     for what, found in unsupported.items():
         if found:
-            raise CheckpointError(f"{folder} is {what}; only Wan2.1 text-to-video models are supported")
+            raise CheckpointError(f"{folder} is {what}; only Wan2.1 text-to-video and VACE models are supported")
     return ModelSpec(
         folder.name,
         str(folder),
@@ -132,5 +150,7 @@ def _from_folder(folder: Path) -> ModelSpec:
         config["num_layers"],
         pixel_stride=2 ** len(vae["dim_mult"]),
         frame_stride=2 ** sum(vae["temperal_downsample"]),
+        family=_FAMILIES[index["_class_name"]],
+        control_layers=tuple(sorted(config.get("vace_layers", ()))),
         original_layout=original,
     )

@@ -23,6 +23,7 @@ from gears_engine.models.weights import Stored, load_strict, read_tensors
 PARTS = ("transformer", "vae", "text_encoder")
 _CLASSES = {
     "wan": ("WanTransformer3DModel", "AutoencoderKLWan", "UMT5EncoderModel"),
+    "vace": ("WanVACETransformer3DModel", "AutoencoderKLWan", "UMT5EncoderModel"),
 }
 _EMBEDDING_NAMES = ("shared.weight", "encoder.embed_tokens.weight")
 

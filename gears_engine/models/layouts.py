@@ -44,6 +44,9 @@ def transformer_config(folder: Path) -> dict[str, Any]:
         "in_channels": wan["in_dim"],
         "out_channels": wan["out_dim"],
     }
+    if _is_vace(wan):
+        config["vace_layers"] = wan.get("vace_layers") or list(range(0, wan["num_layers"], 2))
+        config["vace_in_channels"] = wan.get("vace_in_dim") or wan["in_dim"]
     return config
 
 
@@ -52,5 +55,9 @@ def pipeline_index(folder: Path) -> dict[str, Any]:
     if not is_original(folder):
         return read_json(folder / "model_index.json")
     wan = read_json(folder / "config.json")
-    task = wan.get("model_type", "t2v")
-    return {"_class_name": "WanPipeline" if task == "t2v" else f"Wan model for {task}"}
+    task = "vace" if _is_vace(wan) else wan.get("model_type", "t2v")
+    return {"_class_name": {"t2v": "WanPipeline", "vace": "WanVACEPipeline"}.get(task, f"Wan model for {task}")}
+
+
+def _is_vace(wan: dict[str, Any]) -> bool:
+    return wan.get("_class_name") == "VaceWanModel"

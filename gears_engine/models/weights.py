@@ -1,5 +1,6 @@
 """Strict weight loading: every tensor of a checkpoint is used, and every tensor of the model is filled."""
 
+import copy
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -75,6 +76,14 @@ def load_strict(
         state[name] = tensor.to(device, dtype if set(name.split(".")).isdisjoint(keep_fp32) else torch.float32)
     module.load_state_dict(state, assign=True)
     module.to(device).eval().requires_grad_(False)
+
+
+def channels_last_copy(module: Any, dtype: torch.dtype) -> Any:
+    module = torch.nn.Module.to(copy.deepcopy(module), dtype)
+    for parameter in module.parameters():
+        if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.ndim):
+            parameter.data = parameter.data.contiguous(memory_format=layout)
+    return module
 
 
 def listing(names: Collection[str]) -> str:

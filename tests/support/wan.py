@@ -3,7 +3,14 @@
 import string
 
 import torch
-from diffusers import AutoencoderKLWan, DPMSolverMultistepScheduler, WanPipeline, WanTransformer3DModel
+from diffusers import (
+    AutoencoderKLWan,
+    DPMSolverMultistepScheduler,
+    WanPipeline,
+    WanTransformer3DModel,
+    WanVACEPipeline,
+    WanVACETransformer3DModel,
+)
 from tokenizers import Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
@@ -36,14 +43,22 @@ def flow_scheduler(algorithm="dpmsolver++"):
     )
 
 
-def save_tiny_wan(folder, heads=3, head_dim=32, vae_blocks=1):
+def save_tiny_wan(folder, heads=3, head_dim=32, vae_blocks=1, vace=False):
     torch.manual_seed(0)
     encoder = UMT5EncoderModel(UMT5Config(vocab_size=128, d_model=24, d_kv=8, d_ff=32, num_layers=1, num_heads=2))
-    transformer = WanTransformer3DModel(
-        num_attention_heads=heads, attention_head_dim=head_dim, text_dim=24, freq_dim=32, ffn_dim=128, num_layers=2
-    )
+    shape = {
+        "num_attention_heads": heads,
+        "attention_head_dim": head_dim,
+        "text_dim": 24,
+        "freq_dim": 32,
+        "ffn_dim": 128,
+    }
+    if vace:
+        transformer = WanVACETransformer3DModel(**shape, num_layers=4, vace_layers=[0, 2, 3])
+    else:
+        transformer = WanTransformer3DModel(**shape, num_layers=2)
     vae = AutoencoderKLWan(base_dim=8, num_res_blocks=vae_blocks)
     randomise(vae).decoder.conv_out.weight.data *= 0.5
-    pipeline = WanPipeline(tiny_tokenizer(), randomise(encoder), vae, flow_scheduler(), randomise(transformer))
-    pipeline.save_pretrained(folder)
+    parts = tiny_tokenizer(), randomise(encoder), vae, flow_scheduler(), randomise(transformer)
+    (WanVACEPipeline if vace else WanPipeline)(*parts).save_pretrained(folder)
     return folder

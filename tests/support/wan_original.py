@@ -83,5 +83,7 @@ def save_original(source, folder, shards=1):
     heads = theirs["num_attention_heads"]
     config |= {"dim": heads * theirs["attention_head_dim"], "num_heads": heads, "in_dim": 16, "out_dim": 16}
     config |= {"_class_name": "WanModel", "model_type": "t2v", "text_len": 512}
+    if "vace_layers" in theirs:
+        config |= {"_class_name": "VaceWanModel", "vace_layers": theirs["vace_layers"], "vace_in_dim": 96}
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -1,6 +1,7 @@
 """Count a search's transformer work as the paper does, and check it against torch's counter."""
 
 import argparse
+import re
 
 from gears_bench import output
 from gears_engine.cli import options
@@ -8,6 +9,8 @@ from gears_engine.models import layouts
 from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec, describe
 from gears_engine.models.hub import fetch
 from gears_engine.types import Geometry
+
+_BLOCK = re.compile(r"\w+\.(vace_)?blocks\.\d+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
 def counted_by_torch(spec: ModelSpec, geometry: Geometry) -> tuple[int, int, int]:
     """FLOPs of the blocks and of a whole pass of diffusers' transformer, and its parameters, on the meta device."""
     import torch
-    from diffusers import WanTransformer3DModel
     from torch.utils.flop_counter import FlopCounterMode
 
     from gears_bench.random_backbone import is_published, published_config
+    from gears_engine.models.checkpoint import empty_module
 
     if is_published(spec):
         config = published_config(spec, "transformer")
@@ -48,9 +51,11 @@ def counted_by_torch(spec: ModelSpec, geometry: Geometry) -> tuple[int, int, int
         config = layouts.transformer_config(fetch(spec.source, layouts.CONFIG_FILES, spec.revision).folder)
     frames, rows, columns = spec.grid(geometry)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        model = WanTransformer3DModel.from_config(config)
+        model = empty_module(spec, "transformer", config)
         latent = torch.empty(1, model.config.in_channels, frames, 2 * rows, 2 * columns)
-        model(latent, torch.empty(1), torch.empty(1, TEXT_TOKENS, model.config.text_dim))
-    counts = counter.get_flop_counts()
-    blocks = sum(sum(counts[f"WanTransformer3DModel.blocks.{i}"].values()) for i in range(spec.layers))
+        inputs = {"encoder_hidden_states": torch.empty(1, TEXT_TOKENS, model.config.text_dim)}
+        if spec.control_layers:
+            inputs["control_hidden_states"] = torch.empty(1, model.config.vace_in_channels, *latent.shape[2:])
+        model(latent, timestep=torch.empty(1), **inputs)
+    blocks = sum(sum(counts.values()) for name, counts in counter.get_flop_counts().items() if _BLOCK.fullmatch(name))
     return blocks, counter.get_total_flops(), sum(parameter.numel() for parameter in model.parameters())

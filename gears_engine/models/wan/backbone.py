@@ -1,4 +1,4 @@
-"""Wan2.1 as the runtime sees it."""
+"""Wan2.1, with or without VACE's control blocks, as the runtime sees it."""
 
 import html
 import math
@@ -13,6 +13,7 @@ from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec
 from gears_engine.models.checkpoint import Modules
 from gears_engine.models.transfer import upload
+from gears_engine.models.wan.control import BlankControl
 from gears_engine.models.wan.denoiser import WanDenoiser
 from gears_engine.models.wan.transformer import Text, Transformer
 from gears_engine.models.wan.vae import Decoder
@@ -31,9 +32,10 @@ class WanBackbone:
         self._spec, self._tuning, self.fps = spec, tuning, spec.fps
         self._tokenizer, self._text_encoder = modules.tokenizer, modules.text_encoder
         self._transformer = Transformer(modules.transformer, ops, tuning)
-        self.block_count = spec.layers
+        self.block_count = spec.blocks
+        self._control = BlankControl(modules.transformer, modules.vae) if spec.control_layers else None
         self._decoder = Decoder(modules.vae, self.dtype, self.ops)
-        self.slot_bytes = spec.layers * TEXT_TOKENS * 2 * spec.width * self.dtype.itemsize
+        self.slot_bytes = spec.blocks * TEXT_TOKENS * 2 * spec.width * self.dtype.itemsize
 
     def tokenize(self, prompt: str) -> tuple[int, ...]:
         cleaned = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
@@ -58,7 +60,8 @@ class WanBackbone:
 
     def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> WanDenoiser:
         tuning = self._tuning if compiled else replace(self._tuning, compile=False)
-        return WanDenoiser(self._transformer, tuning, self._spec.grid(geometry), slots, branches)
+        control = self._control.tokens(geometry) if self._control else None
+        return WanDenoiser(self._transformer, tuning, self._spec.grid(geometry), slots, branches, control)
 
     def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
         frames, rows, columns = self._spec.grid(geometry)

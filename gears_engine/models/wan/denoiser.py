@@ -58,10 +58,16 @@ class WanDenoiser:
     """Its variant says whether the positive prompts are short enough for their values to be folded."""
 
     def __init__(
-        self, model: Transformer, tuning: Tuning, grid: tuple[int, int, int], slots: int, branches: int
+        self,
+        model: Transformer,
+        tuning: Tuning,
+        grid: tuple[int, int, int],
+        slots: int,
+        branches: int,
+        control: Tensor | None,
     ) -> None:
         self.variants: Sequence[Hashable] = (False, True) if tuning.fold_values and tuning.fold_padding else (False,)
-        self._model, self._branches = model, branches
+        self._model, self._branches, self._control = model, branches, control
         self._share_first_block = tuning.share_first_block
         self._rope = model.rope(grid)
 
@@ -100,12 +106,22 @@ class WanDenoiser:
         x = apply(model.patch_in, latents.unflatten(1, (-1, model.patch_values)).to(model.patch_in.weight.dtype))
         stream = Stream(x if self._share_first_block else per_branch(x))
         time = model.block_time[per_branch(timesteps)]
-        for way, block, store, folded in zip(model.arithmetic, model.blocks, self._store, self._folded, strict=True):
-            x = stream.x
+        layers = list(zip(model.arithmetic, model.blocks, self._store, self._folded, strict=True))
+
+        def through_block(number: int, stream: Stream) -> Stream:
+            (way, block, store, folded), x = layers[number], stream.x
             query: tuple[Tensor, ...] = self._before_text(way, block, stream, time[: len(x)], self._rope, eps)
             if len(x) < len(time):  # The branches were equal up to here.
                 x, query = per_branch(x), tuple(map(per_branch, query))
-            stream = self._from_text(way, block, x, query, time, store, folded, text, eps)
+            return self._from_text(way, block, x, query, time, store, folded, text, eps)
+
+        control = None if self._control is None else stream.x + self._control
+        for number in range(len(layers) - len(model.hints)):
+            stream = through_block(number, stream)
+            if control is not None and number in model.hints:
+                place, hint = model.hints[number]
+                control = through_block(place, Stream(control)).total()
+                stream = Arithmetic(model.ops).add_by_rows(stream.total(), [(control, hint)])
 
         shift, scale = model.output_time[per_branch(timesteps)].unbind(1)
         normed = Arithmetic(model.ops).norm(stream, scale, shift, eps)

@@ -61,7 +61,13 @@ class Transformer:
         config, embedder = module.config, module.condition_embedder
         self.heads, self.head_dim, self.eps = config.num_attention_heads, config.attention_head_dim, config.eps
         self._tuning = tuning
-        self.blocks = [self._block(block) for block in module.blocks]
+        control = list(getattr(module, "vace_blocks", ()))
+        self.blocks = [self._block(block) for block in (*module.blocks, *control)]
+        self.hints = {
+            layer: (len(module.blocks) + i, layer_of(control[i].proj_out))
+            for i, layer in enumerate(sorted(config.get("vace_layers", ())))
+        }
+        """By main block: the place in `blocks` of the control block that adds to its output, and through what layer."""
         self.ops, self.arithmetic = ops, [Arithmetic(ops)] * len(self.blocks)
 
         # Latents are kept in the order that the output layer writes: position in the patch, then channel.
