@@ -5,28 +5,32 @@ from __future__ import annotations
 import asyncio
 import atexit
 import itertools
+import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any, Self
 
 import torch
 
-from gears_engine import loading
+from gears_engine import compile_cache, loading
 from gears_engine.diagnosis import LocalDiagnoser
 from gears_engine.errors import DeviceError, EndpointError, GearsError, InputError, SearchError
 from gears_engine.event_loop import EventLoop, wait_for
+from gears_engine.journal import JournaledExecutor
 from gears_engine.models.assets import wan_negative_prompt
 from gears_engine.models.catalog import ModelSpec, describe
-from gears_engine.result import DEFAULT_SEED, Item, Result
+from gears_engine.result import DEFAULT_SEED, Item, Journal, Result
 from gears_engine.runtime.executor import DeviceExecutor
 from gears_engine.search import Context, method_named
-from gears_engine.search.planning import planned_cost
+from gears_engine.search.planning import fitted, planned_cost
 from gears_engine.settings import SPEEDS, Settings, Tuning
 from gears_engine.types import Diagnoser, Reward
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -43,6 +47,7 @@ class Engine:
         self.spec = spec
         self._arrivals = itertools.count()
         with ExitStack() as resources:
+            self._writer = resources.enter_context(ThreadPoolExecutor(1, "gears-journal"))
             self._loop = EventLoop()
             resources.callback(self._loop.close)
             if diagnoser:
@@ -51,10 +56,12 @@ class Engine:
             resources.callback(self._loop.cancel_all)
 
             models = load()
-            self.settings = _with_negative_prompt(settings)
+            # Sizes that were left open stay so here, for a search that changes the method or the budget.
+            self._asked = _with_negative_prompt(settings)
+            self.settings = fitted(self._asked)
             self.executor = DeviceExecutor(models.backbone, models.reward, diagnoser, models.tuning)
             resources.callback(self.executor.close)
-            graphed = self.executor.warm_up(settings)
+            graphed = self._warm_up(settings, models.tuning)
             self.environment = _environment(models, replace(models.tuning, graphs=graphed), diagnoser, self.settings)
             """What this engine runs on and with, as JSON values."""
             self._resources: ExitStack | None = resources.pop_all()
@@ -66,6 +73,7 @@ class Engine:
         model: str | os.PathLike[str] = "wan-1.3b",
         *,
         speed: str = "exact",
+        lora: Sequence[str] = (),
         device: str | torch.device | None = None,
         reward: Reward | str | os.PathLike[str] | None = None,
         reward_template: str | os.PathLike[str] | None = None,
@@ -75,32 +83,42 @@ class Engine:
         tuning: Tuning | None = None,
         **settings: Any,
     ) -> Self:
-        """Load a named model, a diffusers folder or a hub id. `settings` are fields of `Settings`."""
+        """Load a named model, a diffusers folder or a hub id. `settings` are fields of `Settings`.
+
+        Each `lora` is a `FILE[:SCALE]`.
+        """
         if speed not in SPEEDS:
             raise InputError(f"speed must be one of {', '.join(SPEEDS)}, not {speed!r}")
         if diagnoser is not None and not isinstance(diagnoser, Diagnoser):
             raise InputError(f"a diagnoser must be an instance of a subclass of Diagnoser, not {diagnoser!r}")
         spec = describe(os.fspath(model))
         chosen = spec.settings(**settings)
-        diagnoses = planned_cost(chosen).mllm_calls > 0
+        diagnoses = wants_diagnoser(spec, chosen, mllm_url or mllm_model)
+        compile_cache.place_caches()
         where = loading.choose_device(device, spec, chosen)
-        if diagnoser is None and (diagnoses or spec.name == "mini" or mllm_url or mllm_model) and chosen.diagnosis:
+        if diagnoser is None and diagnoses:
             diagnoser = loading.default_diagnoser(spec, where, mllm_url, mllm_model)
 
         def locate() -> Callable[[], loading.Models]:
             _with_negative_prompt(chosen)
-            return loading.locate_models(spec, chosen, where, speed, tuning or Tuning(), reward, reward_template)
+            return loading.locate_models(spec, chosen, where, speed, tuning or Tuning(), reward, reward_template, lora)
 
         # An endpoint is checked before anything is downloaded. A local diagnoser is a model itself, so it comes after.
         load = locate() if isinstance(diagnoser, LocalDiagnoser) else lambda: locate()()
         return cls(spec, chosen, diagnoser, load)
 
-    def submit(self, prompt: str | Item, *, seed: int = DEFAULT_SEED, **settings: Any) -> Future[Result]:
+    def submit(
+        self, prompt: str | Item, *, seed: int = DEFAULT_SEED, journal: Journal | None = None, **settings: Any
+    ) -> Future[Result]:
         """Start a search and return at once. `settings` change the engine's for this search only."""
         if self._resources is None:
             raise GearsError("the engine is closed")
-        item = prompt if isinstance(prompt, Item) else Item(prompt, seed)
-        return self._loop.submit(self._search(item, self._settings(settings), next(self._arrivals)))
+        item = _as_item(prompt, seed)
+        return self._loop.submit(self._search(item, self._settings(settings), next(self._arrivals), journal))
+
+    def window(self, **settings: Any) -> int:
+        """How many searches at once keep the device busy."""
+        return 2 * self.executor.slots(self._settings(settings))
 
     def generate(self, prompt: str | Item, *, seed: int = DEFAULT_SEED, **settings: Any) -> Result:
         return wait_for(self.submit(prompt, seed=seed, **settings))
@@ -115,6 +133,7 @@ class Engine:
         seed: int = DEFAULT_SEED,
         ordered: bool = True,
         on_error: Callable[[str | Item, Exception], None] | None = None,
+        journals: Callable[[Item], Journal] | None = None,
         **settings: Any,
     ) -> Iterator[Result]:
         """Read `prompts` only as far ahead as keeps the device busy, and yield results in order or as they finish.
@@ -123,7 +142,7 @@ class Engine:
         """
         if isinstance(prompts, str | Item):
             raise InputError("generate_many takes a collection of prompts; for a single one use generate")
-        window = 2 * self.executor.slots(self._settings(settings))
+        window = self.window(**settings)
         remaining = iter(prompts)
         running: dict[Future[Result], str | Item] = {}
         failures: list[tuple[str | Item, Exception]] = []
@@ -132,7 +151,8 @@ class Engine:
         def refill() -> None:
             while len(running) < window and (ahead := list(itertools.islice(remaining, 1))):
                 try:
-                    running[self.submit(ahead[0], seed=seed, **settings)] = ahead[0]
+                    item = _as_item(ahead[0], seed)
+                    running[self.submit(item, journal=journals(item) if journals else None, **settings)] = ahead[0]
                 except InputError as error:
                     report(ahead[0], error)
 
@@ -173,16 +193,35 @@ class Engine:
     def _settings(self, changes: dict[str, Any]) -> Settings:
         if not changes:
             return self.settings
-        settings = _with_negative_prompt(self.spec.settings(self.settings, **changes))
-        method_named(settings.method)
+        settings = fitted(_with_negative_prompt(self.spec.settings(self._asked, **changes)))
         if not self.executor.can_diagnose and planned_cost(settings).mllm_calls:
             raise InputError("this engine has no diagnoser: open it with one, or pass diagnosis=False")
         return settings
 
-    async def _search(self, item: Item, settings: Settings, priority: int) -> Result:
+    def _warm_up(self, settings: Settings, tuning: Tuning) -> bool:
+        try:
+            return self.executor.warm_up(settings)
+        except Exception as error:
+            if not tuning.compile or isinstance(error, GearsError | torch.OutOfMemoryError):
+                raise
+            # A truncated entry of torch.compile's cache can raise anything.
+            log.warning("Compiling failed, so it starts again with empty caches: %s", str(error).partition("\n")[0])
+        compile_cache.use_empty_caches()
+        return self.executor.warm_up(settings)
+
+    async def _search(self, item: Item, settings: Settings, priority: int, journal: Journal | None) -> Result:
         started = time.perf_counter()
-        ctx = Context(self.executor, item, settings, priority)
-        winner = await ctx.run(method_named(settings.method))
+        journaled = None
+        if journal:
+            context = item, settings, self.spec.source, *map(self.environment.get, ("speed", "revisions", "loras"))
+            flops = self.spec.pass_flops(settings.geometry)
+            journaled = JournaledExecutor(self.executor, journal, self._writer, flops, context)
+        ctx = Context(journaled or self.executor, item, settings, priority)
+        try:
+            winner = await ctx.run(method_named(settings.method))
+        finally:
+            if journaled:
+                await journaled.flush()
         # The frames are in page-locked memory, which a caller that keeps its results must not be left holding.
         video = winner.frames.copy()
         return Result(
@@ -197,6 +236,15 @@ class Engine:
             ctx.cost,
             time.perf_counter() - started,
         )
+
+
+def wants_diagnoser(spec: ModelSpec, settings: Settings, named: str | None) -> bool:
+    """One that the user `named`, or mini's, which costs nothing, is also opened for a method that does not use it."""
+    return bool(planned_cost(settings).mllm_calls or spec.name == "mini" or named) and settings.diagnosis
+
+
+def _as_item(prompt: str | Item, seed: int) -> Item:
+    return prompt if isinstance(prompt, Item) else Item(prompt, seed)
 
 
 def _with_negative_prompt(settings: Settings) -> Settings:

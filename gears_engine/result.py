@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,6 +40,14 @@ class Item:
         if not hasattr(self.seed, "__index__") or not 0 <= self.seed <= MAX_SEED:
             raise InputError(f"a seed must be a whole number from 0 to {MAX_SEED}, not {self.seed!r}")
         object.__setattr__(self, "seed", operator.index(self.seed))
+
+
+@dataclass(frozen=True)
+class Journal:
+    """What earlier attempts at an item kept, and the function that keeps one more entry."""
+
+    entries: Mapping[str, bytes]
+    write: Callable[[str, bytes], None]
 
 
 @dataclass

@@ -5,6 +5,8 @@ import sys
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from gears_engine.cli import main
 from gears_engine.run_folder import read_manifest, read_results
@@ -66,6 +68,28 @@ def test_fallbacks_are_counted_and_a_run_mostly_without_diagnosis_fails(models, 
     assert ("not GEARS" in messages) == bool(status)
 
 
+def test_a_lora_changes_the_video_and_belongs_to_the_folder(models, tmp_path, capsys):
+    def generate(out, *flags):
+        return main(["generate", "a koala", "--method=base", f"--out={tmp_path / out}", *models, *flags])
+
+    def train(value):
+        save_file({"blocks.0.attn1.to_v.diff": torch.full((96, 96), value)}, lora)
+
+    lora = tmp_path / "style.safetensors"
+    train(0.5)
+    assert generate("plain") == generate("styled", f"--lora={lora}:2") == 0
+    assert len({path.read_bytes() for path in tmp_path.glob("*/videos/*")}) == 2
+    assert generate("plain", f"--lora={lora}:2") == generate("styled") == generate("styled", f"--lora={lora}") == 2
+    train(0.6)
+    assert generate("styled", f"--lora={lora}:2") == 2
+    assert capsys.readouterr().err.count("lora was") == 4
+
+
+def test_a_search_that_changes_the_budget_is_sized_anew(open_engine):
+    engine = open_engine(method="best-of-n", budget=45)
+    assert (engine.settings.population, engine.generate("a koala", budget=65).nfe) == (2, 60)
+
+
 def test_a_dead_endpoint_is_an_error(models, tmp_path, capsys):
     with ChatServer() as server:
         pass
@@ -96,6 +120,45 @@ def test_a_plain_dry_run_shows_settings_and_totals(capsys):
     assert "All 2: 1,536 NFE" in plan
 
 
+def planned(capsys, *arguments):
+    assert main(["generate", *arguments, "--dry-run", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_dry_run_shows_the_sizes_that_a_budget_gives(capsys):
+    plan = planned(capsys, "a", "--method=best-of-n", "--budget=950")
+    assert (plan["settings"]["population"], plan["nfe"]) == (9, 900)
+
+
+def test_shards_split_the_items_and_keep_them_when_prompts_are_added_or_reordered(capsys):
+    def shards(prompts):
+        return [{item["prompt"] for item in planned(capsys, *prompts, f"--shard={i}/3")["items"]} for i in range(3)]
+
+    prompts = [f"clip {number}" for number in range(60)]
+    before, after = shards(prompts), shards(["new", *reversed(prompts)])
+    assert sorted(prompt for shard in before for prompt in shard) == sorted(prompts)
+    assert min(map(len, before)) > 10
+    assert [shard - {"new"} for shard in after] == before
+
+
+def test_a_missing_ray_is_named_before_anything_is_written(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert main(["generate", "a", "--gpus=2", f"--out={tmp_path / 'run'}"]) == 2
+    assert "gears-engine[ray]" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_help_imports_nothing_heavy():
+    program = """
+import contextlib, sys
+from gears_engine.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+assert not {"torch", "numpy", "ray", "huggingface_hub", "openai", "asyncio"} & sys.modules.keys()
+"""
+    assert b"doctor" in subprocess.check_output([sys.executable, "-c", program])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -109,6 +172,11 @@ def test_a_plain_dry_run_shows_settings_and_totals(capsys):
         (["generate", "a", "--out", "run", "--mllm-url", "localhost:8000"], "http"),
         (["generate", "--prompts", "absent.txt", "--out", "run"], "absent.txt"),
         (["generate", "a", "--out", "file/run"], "cannot write to"),
+        (["generate", "a", "--out", "run", "--shard", "4/4"], "from 0 to N - 1"),
+        (["generate", "a", "--out", "run", "--gpus", "0"], "at least 1"),
+        (["generate", "a", "--out", "run", "--gpus", "2", "--device", "cuda:1"], "CUDA_VISIBLE_DEVICES"),
+        (["generate", "a", "--out", "run", "--budget", "10"], "too small"),
+        (["generate", "a", "--out", "run", "--lora", "absent:0.5"], "not a file"),
         (["report", "absent"], "not a run folder"),
     ],
 )

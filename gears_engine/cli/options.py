@@ -4,11 +4,14 @@ import argparse
 from typing import Any
 
 from gears_engine.errors import InputError
-from gears_engine.settings import OPTIONS, SPEEDS, Tuning
+from gears_engine.models.catalog import ModelSpec
+from gears_engine.settings import OPTIONS, SPEEDS, Settings, Tuning
 
 
 def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> None:
-    parser.add_argument("--model", default=model, help=f"wan-1.3b, wan-14b, mini, a folder or a hub id ({model})")
+    parser.add_argument(
+        "--model", default=model, help=f"wan-1.3b, wan-14b, vace-1.3b, mini, a folder or a hub id ({model})"
+    )
     group = parser.add_argument_group("search", "Defaults are Wan's. --dry-run shows those of another model.")
     for setting in OPTIONS:
         flag, summary, default = setting.name.replace("_", "-"), setting.metadata["summary"], setting.default
@@ -35,6 +38,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lora", action="append", default=[], metavar="FILE[:SCALE]", help="merge a LoRA; repeatable")
     add_device(parser)
     group = parser.add_argument_group("reward and diagnosis")
     group.add_argument("--reward", metavar="SOURCE", help="a VideoAlign folder or hub id, or mini")
@@ -46,8 +50,31 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cluster(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several GPUs")
+    group.add_argument("--gpus", type=int, metavar="N", help="run N engines on Ray; with --device cpu, on CPUs")
+    group.add_argument("--ray-address", metavar="HOST:PORT", help="join this Ray cluster, or auto, and use its GPUs")
+
+
+def uses_ray(arguments: argparse.Namespace) -> bool:
+    if arguments.gpus is None and arguments.ray_address is None:
+        return False
+    if arguments.gpus is not None and arguments.gpus < 1:
+        raise InputError(f"--gpus must be at least 1, not {arguments.gpus}")
+    if arguments.device not in (None, "cuda", "cpu"):
+        raise InputError("on Ray, --device must be cuda or cpu; choose among GPUs with CUDA_VISIBLE_DEVICES")
+    return True
+
+
 def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
     return {setting.name: getattr(arguments, setting.name) for setting in OPTIONS}
+
+
+def settings_for(spec: ModelSpec, arguments: argparse.Namespace) -> Settings:
+    """The settings that an engine opened with these flags would have."""
+    from gears_engine.search.planning import fitted
+
+    return fitted(spec.settings(**settings_from(arguments)))
 
 
 def engine_from(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -59,7 +86,7 @@ def engine_from(arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.diagnosis is False:
             raise InputError("--mllm-url and --no-diagnosis contradict each other")
         diagnoser = ChatDiagnoser(arguments.mllm_url, arguments.mllm_model, concurrency=arguments.mllm_concurrency)
-    passed = ("model", "speed", "device", "reward", "reward_template", "mllm_model")
+    passed = ("model", "speed", "lora", "device", "reward", "reward_template", "mllm_model")
     return {
         **{name: getattr(arguments, name) for name in passed},
         "diagnoser": diagnoser,

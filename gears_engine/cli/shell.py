@@ -1,18 +1,24 @@
 """What all commands share: dispatch, messages without tracebacks, signals and exit statuses."""
 
 import argparse
+import atexit
 import importlib
 import logging
 import os
 import pkgutil
 import signal
+import socket
 import sys
+import threading
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from types import ModuleType
 
 from gears_engine.errors import GearsError, InputError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_STOP_SECONDS = 8
 
 
 def say(message: str) -> None:
@@ -42,22 +48,50 @@ def run(parser: argparse.ArgumentParser, package: ModuleType, argv: Sequence[str
     logger.addHandler(messages)
     # Schedulers send SIGTERM before they kill a job. It stops a run as cleanly as Ctrl-C.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    owns_process = argv is None
+    if owns_process:
+        from tqdm import tqdm
+
+        tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which `os._exit` would leak.
+        _enforce_stop()
     try:
         return commands[arguments.command].run(arguments) or 0
     except KeyboardInterrupt:
         say(f"{parser.prog}: stopped")
-        return INTERRUPTED
+        status = INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
+        status = FAILED
     except Exception as error:
         if os.environ.get("GEARS_TRACEBACK"):
             raise
         say(f"{parser.prog}: {explain(error)}")
-        return BAD_INPUT if isinstance(error, InputError) else FAILED
+        status = BAD_INPUT if isinstance(error, InputError) else FAILED
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         logger.removeHandler(messages)
+    if owns_process:
+        # Python's own exit would wait for downloads, and abort the process if the device's thread is still in torch.
+        atexit._run_exitfuncs()
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _enforce_stop() -> None:
+    """End the process soon after a signal, also if the main thread is in a native call or swallows the interrupt."""
+    heard, alarm = socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.detach(), warn_on_full_buffer=False)
+
+    def watch() -> None:
+        while heard.recv(1)[0] not in (signal.SIGINT, signal.SIGTERM):
+            pass
+        time.sleep(_STOP_SECONDS)
+        os._exit(INTERRUPTED)
+
+    threading.Thread(target=watch, name="gears-stop", daemon=True).start()
 
 
 def explain(error: Exception) -> str:

@@ -7,12 +7,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gears_engine.errors import InputError
 from gears_engine.models.backbone import Backbone
-from gears_engine.models.transfer import download
+from gears_engine.models.transfer import download, upload
 from gears_engine.runtime.batcher import Batcher, Row
 from gears_engine.runtime.runner import Runner
 from gears_engine.runtime.worker import Worker, resolve
@@ -24,6 +25,9 @@ _BATCH_TOKENS = 32_768
 """Rows times tokens that fill an H100. Beyond it a pass gets no faster, and candidates only finish later."""
 _MAX_SLOTS = 64
 _MAX_SLOT_BYTES = 2 * 2**30
+
+
+Keep = Callable[[np.ndarray], None]
 
 
 @dataclass(eq=False)
@@ -49,6 +53,7 @@ class DeviceExecutor:
         self._lanes: dict[tuple[Any, ...], _Lane] = {}
         self._tokenize = functools.lru_cache(1024)(backbone.tokenize)
         self._texts: dict[tuple[int, ...], Any] = {}
+        self._keepers: dict[Row, Keep] = {}
 
     def slots(self, settings: Settings) -> int:
         """Candidates per step."""
@@ -80,11 +85,26 @@ class DeviceExecutor:
     def count_tokens(self, prompt: str) -> int:
         return len(self._tokenize(prompt))
 
-    async def rollout(self, rollout: Rollout) -> Tensor:
+    async def rollout(self, rollout: Rollout, keep: Keep | None = None) -> Tensor:
+        """`keep` is called on the worker with a host copy of the state, once the device has made it."""
         prompts = (rollout.prompt, rollout.settings.negative_prompt or "")[: rollout.settings.branches]
         row = Row(rollout, [self._tokenize(prompt) for prompt in prompts], self.worker.promise())
+        if keep:
+            self._keepers[row] = keep
         self.worker.post(lambda: self._enqueue(row), row.future)
-        return await asyncio.wrap_future(row.future)
+        try:
+            return await asyncio.wrap_future(row.future)
+        finally:
+            self._keepers.pop(row, None)
+
+    async def restore(self, values: np.ndarray, passes: int) -> Tensor:
+        """The state that `keep` was given, in place of a rollout of `passes`."""
+
+        def restore() -> Tensor:
+            self.on_passes(passes)
+            return upload(values, torch.float32, self.backbone.device)
+
+        return await asyncio.wrap_future(self.worker.call(restore))
 
     async def evaluate(self, state: Tensor, settings: Settings, prompt: str) -> Evaluation:
         future = self.worker.promise()
@@ -135,15 +155,25 @@ class DeviceExecutor:
             except Exception as error:
                 self.worker.fail(error, row.future)
         if batch := lane.batcher.next_batch():
-            passes = sum(len(row.tokens) for row in batch)
+            copies: list[tuple[Keep, Tensor]] = []
+
+            def finished() -> None:
+                self.on_passes(sum(len(row.tokens) for row in batch))
+                for keep, copy in copies:
+                    keep(copy.numpy())
+
             try:
-                with timeline.stage("denoise", lambda: self.on_passes(passes)):
+                with timeline.stage("denoise", finished):
                     lane.runner.step(batch)
                     for row in batch:
                         row.done += 1
                         # Whatever uses the state is queued behind this step, so there is no need to wait for it.
                         if row.done == len(row.rollout.steps):
-                            resolve(row.future, lane.runner.state_of(row))
+                            state = lane.runner.state_of(row)
+                            # In a stage of its own, the copy would make the worker wait for this step.
+                            if keep := self._keepers.get(row):
+                                copies.append((keep, download(state)))
+                            resolve(row.future, state)
             except Exception as error:
                 self.worker.fail(error, *(row.future for row in batch))
         self._schedule(lane)

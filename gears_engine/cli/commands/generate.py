@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
-import sys
-from collections import Counter
-from dataclasses import asdict, dataclass, field
+import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gears_engine.cli import options
-from gears_engine.cli.shell import FAILED, explain, say
+from gears_engine.cli.shell import FAILED, say
 from gears_engine.errors import InputError
 from gears_engine.models.catalog import ModelSpec, describe
-from gears_engine.result import DEFAULT_SEED, Cost, Item, Result
+from gears_engine.result import DEFAULT_SEED, Cost, Item
 from gears_engine.settings import Settings
 
 if TYPE_CHECKING:
-    from gears_engine.run_folder import RunFolder
+    from gears_engine.cli.tally import Tally
+    from gears_engine.run_folder import RunFolder, Shard
+
+_QUICK_REPORT_BYTES = 10_000_000
+"""Of results.jsonl: some 3,000 items, whose report takes under a second."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,101 +31,96 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder")
     parser.add_argument("--seed", type=int, default=DEFAULT_SEED, help=f"of a prompt's first video ({DEFAULT_SEED})")
     parser.add_argument("--videos-per-prompt", type=int, default=1, metavar="N", help="video i uses seed + i (1)")
+    parser.add_argument("--shard", default="0/1", metavar="I/N", help="make only part I of N, counted from 0")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and its cost, and load nothing")
     parser.add_argument("--json", action="store_true", help="with --dry-run, print one JSON object")
     options.add_settings(parser)
     options.add_engine(parser)
+    options.add_cluster(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from gears_engine.cli.tally import Tally
+    from gears_engine.cluster import require_ray
+    from gears_engine.run_folder import RunFolder
     from gears_engine.search.planning import planned_cost
 
     if arguments.json and not arguments.dry_run:
         raise InputError("--json goes with --dry-run; a run's results are in its results.jsonl")
     if arguments.out is None and not arguments.dry_run:
         raise InputError("name a folder for the results with --out DIR")
-    items = _items(arguments)
+    shard, on_ray = _shard(arguments.shard), options.uses_ray(arguments)
+    items = list(filter(shard.owns, _items(arguments)))
     spec = describe(arguments.model)
-    settings = spec.settings(**options.settings_from(arguments))
+    settings = options.settings_for(spec, arguments)
     cost, engine_options = planned_cost(settings), options.engine_from(arguments)
     if arguments.dry_run:
         _print_plan(items, spec, settings, cost, arguments.json)
         return 0
+    if on_ray:
+        require_ray(arguments.ray_address)
 
-    from gears_engine.report import write_report
-    from gears_engine.run_folder import RunFolder
-
-    with RunFolder(arguments.out, _identity(arguments, spec, settings)) as folder:
-        missing = [item for item in items if item not in folder]
-        tally = _Tally(skipped=len(items) - len(missing))
+    with RunFolder(arguments.out, _identity(arguments, spec, settings), shard, asdict(spec.defaults)) as folder:
+        missing = folder.missing(items)
+        tally = Tally(len(missing), len(items) - len(missing), cost.nfe)
         try:
             if missing:
-                _generate(missing, folder, engine_options, cost, tally)
+                say(f"Loading {arguments.model}")
+                if on_ray:
+                    _generate_on_ray(missing, folder, engine_options, tally, arguments)
+                else:
+                    _generate(missing, folder, engine_options, tally)
         finally:
             if tally.started or not missing:
-                say(tally.summary(len(items)))
-                say(f"Report: {write_report(folder.path)}")
+                tally.close()
+                say(_report(folder.path))
     return FAILED if tally.failed or tally.mostly_undiagnosed else 0
 
 
-@dataclass
-class _Tally:
-    skipped: int
-    started: bool = False
-    done: int = 0
-    failed: int = 0
-    mllm_calls: int = 0
-    fallbacks: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def mostly_undiagnosed(self) -> bool:
-        return 2 * self.fallbacks["diagnosis"] > self.mllm_calls
-
-    def add(self, result: Result) -> None:
-        self.done += 1
-        self.mllm_calls += result.cost.mllm_calls
-        self.fallbacks.update(fallback.stage for fallback in result.fallbacks)
-
-    def fail(self, item: str | Item, error: Exception) -> None:
-        assert isinstance(item, Item)
-        self.failed += 1
-        say(f"Failed: {(item.id or item.prompt)[:80]!r} with seed {item.seed}: {explain(error)}")
-
-    def summary(self, total: int) -> str:
-        left = total - self.skipped - self.done - self.failed
-        stages = ", ".join(f"{count} in {stage}" for stage, count in sorted(self.fallbacks.items()))
-        text = (
-            f"{self.done} done, {self.skipped} done earlier, {self.failed} failed, {self.fallbacks.total()} fallbacks"
-        )
-        text += f" ({stages})." if stages else "."
-        if left:
-            text += f" {left} not done: run the same command to go on."
-        if self.mostly_undiagnosed:
-            text += f" Most of the {self.mllm_calls} diagnoses gave no prompt, so this is not GEARS: see results.jsonl."
-        return text
-
-
-def _generate(items: list[Item], folder: RunFolder, engine_options: dict[str, Any], cost: Cost, tally: _Tally) -> None:
-    from tqdm import tqdm
-
+def _generate(items: list[Item], folder: RunFolder, engine_options: dict[str, Any], tally: Tally) -> None:
     from gears_engine.engine import Engine
 
-    say(f"Loading {engine_options['model']}")
+    def fail(item: str | Item, error: Exception) -> None:
+        assert isinstance(item, Item)
+        folder.forget(item)
+        tally.fail(item, error)
+
     with Engine.from_pretrained(**engine_options) as engine:
         folder.begin(engine.environment)
-        tally.started = True
-        say("Running on {device} in {dtype} with {kernels[attention]} attention".format(**engine.environment))
-        layout = "{percentage:3.0f}%|{bar}| {desc} [{elapsed} elapsed, {remaining} left]"
-        pause = 0.2 if sys.stderr.isatty() else 30
-        with tqdm(
-            total=cost.nfe * len(items), bar_format=layout, mininterval=pause, maxinterval=60, smoothing=0
-        ) as bar:
-            engine.executor.on_passes = bar.update
-            bar.set_description_str(f"0/{len(items)} videos", refresh=False)
-            for result in engine.generate_many(items, ordered=False, on_error=tally.fail):
-                folder.add(result)
-                tally.add(result)
-                bar.set_description_str(f"{tally.done}/{len(items)} videos", refresh=False)
+        tally.begin(engine.environment)
+        engine.executor.on_passes = tally.advance
+        for result in engine.generate_many(items, ordered=False, on_error=fail, journals=folder.journal):
+            tally.add(folder.add(result))
+
+
+def _generate_on_ray(
+    items: list[Item], folder: RunFolder, engine_options: dict[str, Any], tally: Tally, arguments: argparse.Namespace
+) -> None:
+    from gears_engine.cluster import Dispatcher, connected
+
+    with connected(arguments.ray_address, arguments.gpus, arguments.device == "cpu") as workers:
+        Dispatcher(items, folder, engine_options, tally).run(workers)
+
+
+def _report(folder: Path) -> str:
+    from gears_engine.report import write_report
+    from gears_engine.run_folder import RESULTS
+
+    if (folder / RESULTS).exists() and (folder / RESULTS).stat().st_size > _QUICK_REPORT_BYTES:
+        return f"A run this large is not reported on its own; for that, run: gears report {folder}"
+    try:
+        return f"Report: {write_report(folder)}"
+    except InputError as error:  # It must not hide why the run ended.
+        return f"No report: {error}"
+
+
+def _shard(text: str) -> Shard:
+    from gears_engine.run_folder import Shard
+
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--shard must be I/N with I from 0 to N - 1, such as 0/8, not {text!r}")
+    return Shard(int(match[1]), int(match[2]))
 
 
 def _items(arguments: argparse.Namespace) -> list[Item]:
@@ -147,12 +146,22 @@ def _identity(arguments: argparse.Namespace, spec: ModelSpec, settings: Settings
     return {
         "model": spec.name if spec.is_named else spec.source,
         "speed": arguments.speed,
+        "lora": [_lora_identity(entry) for entry in arguments.lora] or None,
         **asdict(settings),
         "reward": source(arguments.reward),
         "reward_template": source(arguments.reward_template),
         "mllm_model": arguments.mllm_model,
         "mllm_server": arguments.mllm_url is not None,
     }
+
+
+def _lora_identity(entry: str) -> dict[str, Any]:
+    """By content, because training writes one checkpoint after another under the same name."""
+    from gears_engine.models.lora import parse_entry
+
+    path, scale = parse_entry(entry)
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "scale": scale}
 
 
 def _print_plan(items: list[Item], spec: ModelSpec, settings: Settings, cost: Cost, as_json: bool) -> None:

@@ -1,0 +1,54 @@
+"""The files that a run needs, for the commands that fetch and check them."""
+
+import argparse
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from gears_engine import loading
+from gears_engine.diagnosis import worker
+from gears_engine.models import assets, videoalign
+from gears_engine.models.catalog import ModelSpec
+from gears_engine.models.hub import fetch
+from gears_engine.settings import Settings
+
+Fetch = Callable[[], object]
+"""Finds or downloads an asset, and returns where it is."""
+
+
+def needed(
+    spec: ModelSpec, settings: Settings, arguments: argparse.Namespace, diagnosers: Sequence[str]
+) -> Iterator[tuple[str, Fetch]]:
+    """`diagnosers` are the local models among which the run will choose."""
+
+    def negative_prompt() -> str:
+        return f"{len(assets.wan_negative_prompt())} characters"
+
+    if settings.negative_prompt is None and settings.branches > 1:
+        yield "negative prompt", negative_prompt
+    reward = arguments.reward or ("mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE)
+    if reward != "mini":
+        template = Path(arguments.reward_template) if arguments.reward_template else None
+        yield "reward and template", lambda: videoalign.locate_videoalign(reward, template).checkpoint
+    yield "model", lambda: loading.download_model(spec).folder
+    for name in diagnosers:
+        yield "local diagnoser", functools.partial(lambda name: fetch(name, worker.FILES).folder, name)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Inside, an asset that is not in a cache is an error."""
+    import pooch
+    from huggingface_hub import constants
+
+    def refuse(*_: Any) -> None:
+        raise OSError("it is not in the cache")
+
+    with (
+        patch.multiple(constants, HF_HUB_OFFLINE=True),
+        patch.object(pooch.HTTPDownloader, "__call__", refuse),
+    ):
+        yield

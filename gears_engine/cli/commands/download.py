@@ -1,0 +1,41 @@
+"""Fetch all that a run with these flags needs, so that it needs no network."""
+
+import argparse
+
+from gears_engine.cli import options
+from gears_engine.cli.shell import FAILED, explain, say
+from gears_engine.errors import GearsError
+from gears_engine.models.catalog import describe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_settings(parser)
+    options.add_engine(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    spec = describe(arguments.model)
+    settings, given = options.settings_for(spec, arguments), options.engine_from(arguments)["diagnoser"]
+
+    from gears_engine.cli.assets import needed
+    from gears_engine.diagnosis.local import _MODELS
+    from gears_engine.engine import wants_diagnoser
+
+    diagnosers = []
+    if not given and wants_diagnoser(spec, settings, arguments.mllm_model):
+        if arguments.mllm_model:
+            diagnosers = [arguments.mllm_model]
+        elif spec.name != "mini":
+            diagnosers = list(_MODELS)
+            say(
+                f"A run chooses its diagnoser by the memory of its GPU, so all {len(_MODELS)} are fetched "
+                f"({sum(_MODELS.values()) / 1e9:.0f} GB). --mllm-model, here and in the run, names just one."
+            )
+    status = 0
+    for title, fetch in needed(spec, settings, arguments, diagnosers):
+        try:
+            print(f"{title:20} {fetch()}", flush=True)
+        except GearsError as error:
+            say(f"No {title}: {explain(error)}")
+            status = FAILED
+    return status
