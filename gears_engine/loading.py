@@ -16,7 +16,8 @@ from gears_engine.mini import MiniDiagnoser, MiniReward
 from gears_engine.models import layouts, videoalign
 from gears_engine.models.backbone import Backbone
 from gears_engine.models.catalog import ModelSpec
-from gears_engine.models.checkpoint import load_modules, read_loras
+from gears_engine.models.checkpoint import Modules, load_modules, read_loras
+from gears_engine.models.cogvideox.backbone import CogVideoXBackbone
 from gears_engine.models.hub import Snapshot, fetch
 from gears_engine.models.precision import use_8_bits_where_safe
 from gears_engine.models.wan.backbone import WanBackbone
@@ -63,10 +64,16 @@ def choose_device(name: str | torch.device | None, spec: ModelSpec, settings: Se
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def default_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where it is native. Elsewhere fp32, because Wan overflows fp16."""
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.bfloat16 if native else torch.float32
+def default_dtype(device: torch.device, spec: ModelSpec | None = None) -> torch.dtype:
+    """bf16, or fp16 for CogVideoX. Before Ampere fp32: there Wan overflows fp16 and CogVideoX gives black frames."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return torch.float32
+    return torch.float16 if spec and spec.family == "cogvideox" else torch.bfloat16
+
+
+def build_backbone(spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> Backbone:
+    kind = CogVideoXBackbone if spec.family == "cogvideox" else WanBackbone
+    return kind(spec, modules, ops, tuning)
 
 
 def default_diagnoser(spec: ModelSpec, device: torch.device, url: str | None, model: str | None) -> Diagnoser:
@@ -83,7 +90,7 @@ def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tu
     """Kernels that pass their self-test at the model's shapes, and the switches that can be honoured."""
     if tuning.attention not in ("auto", *attention.BACKENDS):
         raise InputError(f"attention must be auto or one of {', '.join(attention.BACKENDS)}, not {tuning.attention!r}")
-    probe = Probe(device, default_dtype(device), spec.heads, spec.head_dim)
+    probe = Probe(device, default_dtype(device, spec), spec.heads, spec.head_dim)
     try:
         with _on(device):
             ops = select(probe, tuning.attention, tuning.fused_kernels, eight_bit=speed != "exact")
@@ -131,14 +138,15 @@ def locate_models(
     snapshot = download_model(spec)
 
     def load() -> Models:
-        dtype = default_dtype(device)
-        backbone = WanBackbone(spec, load_modules(spec, snapshot.folder, device, dtype, adapters), ops, tuning)
+        modules = load_modules(spec, snapshot.folder, device, default_dtype(device, spec), adapters)
+        backbone = build_backbone(spec, modules, ops, tuning)
+        del modules  # The backbone keeps what it needs. The rest would hold GPU memory while the reward model loads.
         record = {**set_speed(backbone, speed, settings), "revisions": {"model": snapshot.revision}}
         record["loras"] = [adapter.record for adapter in adapters]
         if not isinstance(scorer, videoalign.VideoAlignFiles):
             return Models(backbone, scorer, tuning, record)
         record["revisions"]["reward"] = scorer.revision
-        return Models(backbone, videoalign.VideoAlign.from_files(scorer, device, dtype), tuning, record)
+        return Models(backbone, videoalign.VideoAlign.from_files(scorer, device, default_dtype(device)), tuning, record)
 
     return load
 

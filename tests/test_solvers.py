@@ -1,11 +1,14 @@
 import math
 
 import pytest
+import torch
+from diffusers import DDIMScheduler
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.integrate import quad
 
-from gears_engine.solvers import SAMPLERS, Schedule
+from gears_engine.solvers import SAMPLERS, SCHEDULES, CogVideoXSchedule, Schedule
+from tests.support.cogvideox import PUBLISHED_SCHEDULE, ddim_scheduler
 
 WAN = Schedule(50, 5)
 
@@ -53,29 +56,59 @@ def test_the_grid_is_wans():
     assert WAN.mixture(38) == pytest.approx((0.387755, 0.612245), abs=1e-6)
 
 
+def test_the_vp_grid_is_cogvideoxs_and_its_levels_have_wans_signal_to_noise_ratio():
+    schedule, theirs = CogVideoXSchedule(50), ddim_scheduler()
+    theirs.set_timesteps(50)
+    timesteps = [step.timestep for step in schedule.steps("sde", 0, 50)]
+    assert timesteps == theirs.timesteps.tolist()
+    assert [schedule.mixture(i)[0] ** 2 for i in range(50)] == pytest.approx(theirs.alphas_cumprod[timesteps].tolist())
+    assert [timesteps[schedule.nearest(level)] for level in (1, 0.6, 0.3)] == [999, 299, 59]
+
+
+@pytest.mark.parametrize(("sampler", "eta", "stride"), [("ode", 0, 1), ("sde", 1, 1), ("jumps", 0, 10)])
+def test_vp_steps_are_ddim(sampler, eta, stride):
+    """CogVideoX's own scheduler ignores eta, so the oracle is diffusers' general one on the same table."""
+    schedule, theirs = CogVideoXSchedule(50), DDIMScheduler(**PUBLISHED_SCHEDULE)
+    theirs.alphas_cumprod = ddim_scheduler().alphas_cumprod
+    theirs.set_timesteps(50 // stride)
+    x, v, z = torch.eye(3, dtype=torch.float64)
+    for step in schedule.jumps(range(0, 51, stride)) if sampler == "jumps" else schedule.steps(sampler, 0, 50):
+        wanted = theirs.step(v, step.timestep, x, eta=eta, variance_noise=z).prev_sample.tolist()
+        assert [step.a + step.b * step.p, step.b * step.q, step.d, step.c] == pytest.approx([*wanted, 0], abs=1e-6)
+
+
 def test_ma_sde_noise_is_the_integral_of_its_diffusion_rate():
     step = WAN.steps("ma-sde", 40, 41, eta=0.7)[0]
     assert step.d**2 == pytest.approx(quad(lambda u: 0.49 * u / (1 - u), WAN.levels[41], WAN.levels[40])[0])
 
 
 @given(
+    st.sampled_from(list(SCHEDULES)),
     st.sampled_from(list(SAMPLERS)),
     st.sampled_from([1, 2, 3, 50, 68, 1000]),
     st.sampled_from([1.0, 0.6, 0.3, 0.001]),
     st.floats(0.1, 20),
     st.floats(0, 2),
 )
-def test_every_rollout_is_finite_starts_without_history_and_ends_on_its_estimate(sampler, count, level, shift, eta):
-    schedule = Schedule(count, shift)
+def test_every_rollout_is_finite_starts_without_history_and_ends_on_its_estimate(
+    kind, sampler, count, level, shift, eta
+):
+    schedule = SCHEDULES[kind](count, shift)
     steps = schedule.steps(sampler, schedule.nearest(level), count, eta)
     assert all(math.isfinite(value) for step in steps for value in step)
     assert steps[0].c == 0
     assert steps[-1][-4:] == (0, 1, 0, 0)
 
 
-@given(st.sampled_from(["ode", "sde", "ma-sde-integrated"]), st.integers(2, 80), st.floats(0.5, 10), st.floats(0, 2))
-def test_exact_samplers_keep_a_point_mass_on_its_marginals(sampler, count, shift, eta):
-    schedule = Schedule(count, shift)
+@given(
+    st.sampled_from(list(SCHEDULES)),
+    st.sampled_from(["ode", "sde", "ma-sde-integrated"]),
+    st.integers(2, 80),
+    st.floats(0.5, 10),
+    st.floats(0, 2),
+)
+def test_exact_samplers_keep_a_point_mass_on_its_marginals(kind, sampler, count, shift, eta):
+    schedule = SCHEDULES[kind](count, shift)
     for step in schedule.steps(sampler, 0, count, eta):
         (signal, noise), wanted = schedule.mixture(step.number), schedule.mixture(step.number + 1)
         found = step.a * signal + step.b + step.c, math.hypot(step.a * noise, step.d)

@@ -21,7 +21,7 @@ from gears_kernels.solver_step import keyed_noise
 
 def psnr(found: Tensor, wanted: Tensor) -> float:
     """In dB, of frames in -1 .. 1."""
-    return 10 * math.log10(4 / max(float((found.clamp(-1, 1) - wanted).square().mean()), 1e-20))
+    return 10 * math.log10(4 / max(float((found.clamp(-1, 1) - wanted.clamp(-1, 1)).square().mean()), 1e-20))
 
 
 class _Upcast(torch.nn.Module):
@@ -49,7 +49,7 @@ def against_fp32(workload: Workload, engine: Engine, steps: int = 3) -> dict[str
         return patches.permute(5, 0, 1, 3, 2, 4).reshape(1, -1, frames, 2 * rows, 2 * columns)
 
     def embed(prompt: str) -> Tensor:
-        """The engine's unpadded encoding, so that the text encoder's own rounding is the same for all."""
+        """Unpadded, as the engine encodes for Wan, so that the text encoder's own rounding is the same for all."""
         hidden = modules.text_encoder(torch.tensor([backbone.tokenize(prompt)], device=workload.device))[0]
         return torch.nn.functional.pad(hidden, (0, 0, 0, TEXT_TOKENS - hidden.shape[1]))
 
@@ -61,7 +61,8 @@ def against_fp32(workload: Workload, engine: Engine, steps: int = 3) -> dict[str
     noise = as_stock(keyed_noise(key, torch.zeros_like(key), state.shape[1])[0])
 
     def roll_out(runner: Baseline) -> Tensor:
-        runner.embed = embed  # type: ignore[assignment]
+        if workload.spec.family != "cogvideox":
+            runner.embed = embed  # type: ignore[assignment]
         on_runner = Context(runner, item, settings)
         return asyncio.run(on_runner.rollout(replace(start, state=(noise, 0.0), noisings=()), "ode")).state[0]
 

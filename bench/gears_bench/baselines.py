@@ -30,7 +30,7 @@ class Baseline(IdleExecutor):
 
     def __init__(self, workload: Workload, transformer: Any, vae: Any, batch_branches: bool) -> None:
         self._workload, self._device, self._batch_branches = workload, workload.device, batch_branches
-        self._model = STOCK[workload.spec.family](workload.modules, transformer, vae)
+        self._model = STOCK[workload.spec.family](workload.spec, workload.modules, transformer, vae)
         self.embed = functools.lru_cache(16)(self._model.embed)
 
     def search(self, item: Item, settings: Settings) -> Sample:
@@ -89,6 +89,8 @@ def baseline(name: str, workload: Workload) -> Iterator[Baseline]:
         # diffusers cannot find every build of FlashAttention-3, so it is handed the best library directly.
         attend = attention.kernel(workload.library).fused
         patch = stock.attending_with(lambda q, k, v: attend(q, k, v, q.shape[-1] ** -0.5))
+    elif stock.vae_in_16_bits:
+        vae = torch.nn.Module.to(copy.deepcopy(vae), transformer.proj_out.weight.dtype)
     with patch, torch.no_grad():
         yield Baseline(workload, transformer, vae, batch_branches=name != "stock")
 

@@ -1,15 +1,18 @@
 """How each family's diffusers pipeline calls its modules. Latents are [rows, channels, frames, height, width]."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
-from diffusers import WanPipeline, WanVACEPipeline
+import torch.nn.functional as F
+from diffusers import CogVideoXPipeline, WanPipeline, WanVACEPipeline
+from diffusers.models import attention_processor
 from diffusers.models.transformers import transformer_wan
 from torch import Tensor
 
-from gears_engine.models.catalog import TEXT_TOKENS
+from gears_engine.models.catalog import ModelSpec
 from gears_engine.models.checkpoint import Modules
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -18,10 +21,11 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 class Stock:
     pipeline_class: Any
-    text_tokens: int
+    vae_in_16_bits = False
 
-    def __init__(self, modules: Modules, transformer: Any, vae: Any) -> None:
+    def __init__(self, spec: ModelSpec, modules: Modules, transformer: Any, vae: Any) -> None:
         self.transformer, self.vae, self.device = transformer, vae, modules.vae.device
+        self.text_tokens = spec.text_tokens
         self.pipeline = self.pipeline_class(**vars(modules), scheduler=None)
 
     def embed(self, prompt: str) -> Tensor:
@@ -41,7 +45,7 @@ class Stock:
 
 
 class Wan(Stock):
-    pipeline_class, text_tokens = WanPipeline, TEXT_TOKENS
+    pipeline_class = WanPipeline
 
     def predict(self, x: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
         return self.transformer(x, timesteps, text).sample
@@ -75,4 +79,22 @@ class Vace(Wan):
         return torch.cat((latents, self.pipeline.prepare_masks(video + 1, [[]])), 1)
 
 
-STOCK: dict[str, type[Stock]] = {"wan": Wan, "vace": Vace}
+class CogVideoX(Stock):
+    pipeline_class, vae_in_16_bits = CogVideoXPipeline, True
+
+    def predict(self, x: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
+        return self.transformer(x.transpose(1, 2), text, timesteps).sample.transpose(1, 2)
+
+    def decode(self, latent: Tensor) -> Tensor:
+        return self.vae.decode((latent / self.vae.config.scaling_factor).to(self.vae.dtype)).sample
+
+    @staticmethod
+    def attending_with(attend: Attend) -> Any:
+        def heads_first(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
+            return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+
+        functional = SimpleNamespace(**{**vars(F), "scaled_dot_product_attention": heads_first})
+        return mock.patch.object(attention_processor, "F", functional)
+
+
+STOCK: dict[str, type[Stock]] = {"wan": Wan, "vace": Vace, "cogvideox": CogVideoX}

@@ -18,7 +18,6 @@ from gears_engine import Case, Diagnoser, Diagnosis, Engine, Item, Reward, Tunin
 from gears_engine.cli.options import settings_from
 from gears_engine.models.catalog import describe
 from gears_engine.models.checkpoint import load_modules
-from gears_engine.models.wan.backbone import WanBackbone
 from gears_kernels import attention
 from gears_kernels.kernel import Probe
 from gears_kernels.selection import verify
@@ -48,7 +47,7 @@ class ScriptedDiagnoser(Diagnoser):
 
 
 class Workload:
-    """Wan's named models get random weights at the published shapes. Any other model is loaded as it is."""
+    """The published models get random weights at the published shapes. Any other model is loaded as it is."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.spec = spec = describe(arguments.model)
@@ -61,19 +60,20 @@ class Workload:
         self.diagnoser = ScriptedDiagnoser()
         self.is_random = is_published(spec)
 
-        started, dtype = time.perf_counter(), loading.default_dtype(self.device)
+        started, dtype = time.perf_counter(), loading.default_dtype(self.device, spec)
         if self.is_random:
             self.modules = random_modules(spec, self.device, dtype)
         else:
             self.modules = load_modules(spec, loading.download_model(spec).folder, self.device, dtype)
-        self.reward: Reward = random_videoalign(self.device, dtype) if self.is_random else mini.MiniReward()
+        reward_dtype = loading.default_dtype(self.device)
+        self.reward: Reward = random_videoalign(self.device, reward_dtype) if self.is_random else mini.MiniReward()
         self.synchronize()
         self.weights_seconds = time.perf_counter() - started
 
     @functools.cached_property
     def library(self) -> str:
         """The best attention that can be had without this engine."""
-        probe = Probe(self.device, loading.default_dtype(self.device), self.spec.heads, self.spec.head_dim)
+        probe = Probe(self.device, loading.default_dtype(self.device, self.spec), self.spec.heads, self.spec.head_dim)
         for name in (name for name in attention.BACKENDS if name != "hopper" and self.device.type == "cuda"):
             with contextlib.suppress(Exception):
                 verify(attention.kernel(name), probe)
@@ -87,7 +87,7 @@ class Workload:
     def engine(self, tuning: Tuning | None = None, speed: str | None = None) -> Engine:
         speed = speed or self.speed
         ops, tuning = loading.choose_kernels(self.spec, self.device, speed, tuning or self.tuning)
-        backbone = WanBackbone(self.spec, self.modules, ops, tuning)
+        backbone = loading.build_backbone(self.spec, self.modules, ops, tuning)
         models = loading.Models(backbone, self.reward, tuning, loading.set_speed(backbone, speed, self.settings))
         return Engine(self.spec, self.settings, self.diagnoser, lambda: models)
 

@@ -93,5 +93,11 @@ class Arithmetic:
         q, k = self.ops.qk_norm_rope(projected, norm_weight, rope, eps).unbind(2)
         return Tokens(self.ops.attention(q, k, projected[:, :, 2], NATURAL_SCALE).flatten(2))
 
+    def attend_normed(self, qkv: Tensor) -> Tensor:
+        """Self-attention of [rows, tokens, 3, heads, head_dim] as it is. The queries include `query_gain`."""
+        if self.attention_8bit:
+            return self.ops.attention_8bit(qkv, None, None, None, 0.0).flatten(2)
+        return self.ops.attention(*qkv.unbind(2), NATURAL_SCALE).flatten(2)
+
     def _suited(self, tokens: Tokens, layer: Layer) -> tuple[Tensor, Tensor | None]:
         return self.ops.quantise(tokens.values) if layer.scale is not None and tokens.sizes is None else tokens

@@ -13,7 +13,7 @@ from gears_engine.settings import Settings
 from gears_engine.types import Geometry
 
 TEXT_TOKENS = 512
-_FAMILIES = {"WanPipeline": "wan", "WanVACEPipeline": "vace"}
+_FAMILIES = {"WanPipeline": "wan", "WanVACEPipeline": "vace", "CogVideoXPipeline": "cogvideox"}
 _WAN_VAE: dict[str, Any] = {"dim_mult": [1, 2, 4, 4], "temperal_downsample": [False, True, True]}
 
 
@@ -30,6 +30,9 @@ class ModelSpec:
     defaults: Settings = field(default_factory=Settings)
     pixel_stride: int = 16
     frame_stride: int = 4
+    """Valid videos have a multiple of this many frames, plus 1."""
+    frames_per_latent: int = 4
+    text_tokens: int = TEXT_TOKENS
     family: str = "wan"
     control_layers: tuple[int, ...] = ()
     """VACE's blocks after which a control block's hint is added."""
@@ -59,16 +62,21 @@ class ModelSpec:
                 nearest = " or ".join(str(n) for n in (value - below, value - below + stride) if n > 0)
                 rule = f"a multiple of {stride}" + " plus 1" * offset
                 raise InputError(f"{name} must be {rule} for {self.name}, not {value}; use {nearest}")
+        if settings.schedule != "flow" and settings.shift != self.defaults.shift:
+            raise InputError(f"{self.name} has a fixed noise schedule, so shift cannot be changed")
         return settings
 
     def grid(self, geometry: Geometry) -> tuple[int, int, int]:
         """Video tokens along time, height and width."""
-        frames = (geometry.frames - 1) // self.frame_stride + 1
+        frames = (geometry.frames - 1) // self.frames_per_latent + 1
         return frames, geometry.height // self.pixel_stride, geometry.width // self.pixel_stride
 
     def pass_flops(self, geometry: Geometry) -> int:
         """One transformer pass as the paper counts it: the blocks' matrix products, over all padded text tokens."""
         tokens, width = math.prod(self.grid(geometry)), self.width
+        if self.family == "cogvideox":
+            tokens += self.text_tokens
+            return self.blocks * 4 * tokens * width * (2 * width + self.ffn_width + tokens)
         linears = 2 * tokens * width * (6 * width + 2 * self.ffn_width) + 4 * TEXT_TOKENS * width**2
         hints = 2 * tokens * width**2 * (len(self.control_layers) + 1) if self.control_layers else 0
         return self.blocks * (linears + 4 * tokens * (tokens + TEXT_TOKENS) * width) + hints
@@ -107,14 +115,30 @@ NAMED = {
             family="vace",
             control_layers=tuple(range(0, 30, 2)),
         ),
+        ModelSpec(
+            "cogvideox-2b",
+            "zai-org/CogVideoX-2b",
+            30,
+            64,
+            7680,
+            30,
+            fps=8,
+            defaults=Settings(
+                size=(720, 480), frames=49, guidance=6, shift=1, negative_prompt="", schedule="cogvideox"
+            ),
+            frame_stride=8,  # Its VAE decodes latent frames in pairs after the first.
+            text_tokens=226,
+            family="cogvideox",
+        ),
     )
 }
+_FORMER_SOURCES = {"THUDM/CogVideoX-2b": "cogvideox-2b"}
 
 
 def describe(model: str) -> ModelSpec:
     """The spec of a named model, a folder or a hub id. Only the last needs the network."""
     for spec in NAMED.values():
-        if model in (spec.name, spec.source):
+        if _FORMER_SOURCES.get(model, model) in (spec.name, spec.source):
             return spec
     snapshot = fetch(model, layouts.CONFIG_FILES)
     try:
@@ -129,27 +153,43 @@ def _from_folder(folder: Path) -> ModelSpec:
     index, config = layouts.pipeline_index(folder), layouts.transformer_config(folder)
     original = layouts.is_original(folder)
     vae = _WAN_VAE if original else read_json(folder / "vae" / "config.json")
+    family = _FAMILIES.get(index.get("_class_name", ""))
+    patch = 2 if family == "cogvideox" else [1, 2, 2]
     unsupported = {
-        f"a {index.get('_class_name')}": index.get("_class_name") not in _FAMILIES,
+        f"a {index.get('_class_name')}": family is None,
         "a model with two transformers": index.get("boundary_ratio") is not None,
         "a model with Wan2.2's VAE": vae.get("is_residual") or vae.get("patch_size"),
         "a model that takes an image": config.get("image_dim")
         or config.get("added_kv_proj_dim")
         or config.get("in_channels") != config.get("out_channels"),
-        f"a model with patches of {config.get('patch_size')}": config.get("patch_size", [1, 2, 2]) != [1, 2, 2],
+        f"a model with patches of {config.get('patch_size')}": config.get("patch_size", patch) != patch,
+        "a later CogVideoX": config.get("use_rotary_positional_embeddings") or config.get("patch_size_t"),
     }
     for what, found in unsupported.items():
         if found:
-            raise CheckpointError(f"{folder} is {what}; only Wan2.1 text-to-video and VACE models are supported")
+            raise CheckpointError(f"{folder} is {what}; only Wan2.1 T2V, Wan2.1 VACE and CogVideoX-2B are supported")
+    heads, head_dim, layers = config["num_attention_heads"], config["attention_head_dim"], config["num_layers"]
+    if family == "cogvideox":
+        return replace(
+            NAMED["cogvideox-2b"],
+            heads=heads,
+            head_dim=head_dim,
+            ffn_width=4 * heads * head_dim,
+            layers=layers,
+            pixel_stride=2 ** len(vae["block_out_channels"]),
+            text_tokens=config["max_text_seq_length"],
+        )
+    frame_stride = 2 ** sum(vae["temperal_downsample"])
     return ModelSpec(
         folder.name,
         str(folder),
-        config["num_attention_heads"],
-        config["attention_head_dim"],
+        heads,
+        head_dim,
         config["ffn_dim"],
-        config["num_layers"],
+        layers,
         pixel_stride=2 ** len(vae["dim_mult"]),
-        frame_stride=2 ** sum(vae["temperal_downsample"]),
+        frame_stride=frame_stride,
+        frames_per_latent=frame_stride,
         family=_FAMILIES[index["_class_name"]],
         control_layers=tuple(sorted(config.get("vace_layers", ()))),
         original_layout=original,

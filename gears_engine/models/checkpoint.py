@@ -24,6 +24,7 @@ PARTS = ("transformer", "vae", "text_encoder")
 _CLASSES = {
     "wan": ("WanTransformer3DModel", "AutoencoderKLWan", "UMT5EncoderModel"),
     "vace": ("WanVACETransformer3DModel", "AutoencoderKLWan", "UMT5EncoderModel"),
+    "cogvideox": ("CogVideoXTransformer3DModel", "AutoencoderKLCogVideoX", "T5EncoderModel"),
 }
 _EMBEDDING_NAMES = ("shared.weight", "encoder.embed_tokens.weight")
 

@@ -35,7 +35,7 @@ def transformer_config(folder: Path) -> dict[str, Any]:
     if not is_original(folder):
         return read_json(folder / "transformer" / "config.json")
     wan = read_json(folder / "config.json")
-    config = {name: wan[name] for name in ("patch_size", "text_dim", "freq_dim", "eps") if name in wan}
+    config: dict[str, Any] = {name: wan[name] for name in ("patch_size", "text_dim", "freq_dim", "eps") if name in wan}
     config |= {
         "num_attention_heads": wan["num_heads"],
         "attention_head_dim": wan["dim"] // wan["num_heads"],

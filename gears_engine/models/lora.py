@@ -95,7 +95,7 @@ def read_lora(path: Path, scale: float, shapes: Mapping[str, torch.Size]) -> Lor
     unused, misshapen = set(tensors), set()
     for module, names in modules.items():
         parts = {role: tensors[name] for role, name in names.items()}
-        found_changes = [
+        found_changes: list[tuple[str, Change, list[str]]] = [
             (role, Change(scale, parts[role]), [role]) for role in ("weight", "bias", "modulation") if role in parts
         ]
         if "up" in parts and "down" in parts:

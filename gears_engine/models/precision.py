@@ -16,7 +16,7 @@ from gears_engine.files import cache_folder, replacing
 from gears_engine.models.arithmetic import Arithmetic, Stream, Tokens
 from gears_engine.models.backbone import Backbone
 from gears_engine.settings import Settings
-from gears_engine.solvers import Schedule
+from gears_engine.solvers import SCHEDULES
 from gears_kernels.linear import Layer
 from gears_kernels.selection import relative_error
 
@@ -26,7 +26,7 @@ BUDGETS = {"attention": 0.07, "linears": 0.09}
 """Relative error of a layer's output: about 1.7 times what Gaussian inputs give."""
 
 _PROMPTS = ("A red fox runs to the right through a snowy forest, in sharp detail", "")
-_SCHEDULE = Schedule(6, shift=1)
+_STEPS = 6
 _METHOD_VERSION = 1
 """Part of the cache key. Raise it when the 8-bit arithmetic or the measurement changes."""
 
@@ -56,6 +56,9 @@ class _Comparing(Arithmetic):
     def attend(self, tokens: Tokens, qkv: Layer, *more: Any, **named: Any) -> Tokens:
         self.linear(tokens, qkv)
         return Tokens(self._compare("attention", lambda way: way.attend(tokens, qkv, *more, **named).values))
+
+    def attend_normed(self, qkv: Tensor) -> Tensor:
+        return self._compare("attention", lambda way: way.attend_normed(qkv))
 
     def _compare(self, part: str, compute: Callable[[Arithmetic], Tensor]) -> Tensor:
         wanted = compute(Arithmetic(self.ops))
@@ -105,8 +108,7 @@ def _measure(backbone: Backbone, settings: Settings) -> Errors:
         torch.zeros(1, dtype=torch.long, device=backbone.device),
     )
     x = torch.randn(1, size, generator=torch.Generator().manual_seed(0)).to(backbone.device)
-    for number in range(len(_SCHEDULE)):
-        (step,) = _SCHEDULE.steps("ode", number, number + 1)
+    for step in SCHEDULES[settings.schedule](_STEPS, 1).jumps(range(_STEPS + 1)):
         wanted, unwanted = denoiser(x, slot + step.timestep, slot, variant).float()
         x = step.a * x + step.b * (step.p * x + step.q * unwanted.lerp(wanted, 3))
     return {part: [round(block.worst[part], 4) for block in blocks] for part in sorted(backbone.ops.eight_bit)}

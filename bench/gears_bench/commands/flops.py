@@ -6,11 +6,11 @@ import re
 from gears_bench import output
 from gears_engine.cli import options
 from gears_engine.models import layouts
-from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec, describe
+from gears_engine.models.catalog import ModelSpec, describe
 from gears_engine.models.hub import fetch
 from gears_engine.types import Geometry
 
-_BLOCK = re.compile(r"\w+\.(vace_)?blocks\.\d+")
+_BLOCK = re.compile(r"\w+\.(vace_)?blocks\.\d+|\w+\.transformer_blocks\.\d+\.(attn1|ff)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,9 +53,10 @@ def counted_by_torch(spec: ModelSpec, geometry: Geometry) -> tuple[int, int, int
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         model = empty_module(spec, "transformer", config)
         latent = torch.empty(1, model.config.in_channels, frames, 2 * rows, 2 * columns)
-        inputs = {"encoder_hidden_states": torch.empty(1, TEXT_TOKENS, model.config.text_dim)}
+        text_width = model.config.get("text_dim") or model.config.text_embed_dim
+        inputs = {"encoder_hidden_states": torch.empty(1, spec.text_tokens, text_width)}
         if spec.control_layers:
             inputs["control_hidden_states"] = torch.empty(1, model.config.vace_in_channels, *latent.shape[2:])
-        model(latent, timestep=torch.empty(1), **inputs)
+        model(latent.transpose(1, 2) if spec.family == "cogvideox" else latent, timestep=torch.empty(1), **inputs)
     blocks = sum(sum(counts.values()) for name, counts in counter.get_flop_counts().items() if _BLOCK.fullmatch(name))
     return blocks, counter.get_total_flops(), sum(parameter.numel() for parameter in model.parameters())

@@ -103,7 +103,7 @@ class WanDenoiser:
         def per_branch(tensor: Tensor) -> Tensor:
             return torch.cat([tensor] * branches)
 
-        x = apply(model.patch_in, latents.unflatten(1, (-1, model.patch_values)).to(model.patch_in.weight.dtype))
+        x = model.embed(latents)
         stream = Stream(x if self._share_first_block else per_branch(x))
         time = model.block_time[per_branch(timesteps)]
         layers = list(zip(model.arithmetic, model.blocks, self._store, self._folded, strict=True))

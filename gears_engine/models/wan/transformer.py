@@ -1,7 +1,6 @@
 """The Wan transformer's weights, arranged for inference, and all that can be computed before a rollout."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gears_engine.models.arithmetic import Arithmetic, apply, layer_of
+from gears_engine.models.arithmetic import apply, layer_of
 from gears_engine.models.catalog import TEXT_TOKENS
+from gears_engine.models.patched import BlockStack
 from gears_engine.settings import Tuning
 from gears_kernels.attention import query_gain
 from gears_kernels.linear import Layer
@@ -34,10 +34,6 @@ class Block(NamedTuple):
     up: Layer
     down: Layer
 
-    def prepared(self, arithmetic: Arithmetic) -> "Block":
-        heavy = ("qkv", "attention_out", "text_query", "up", "down")
-        return self._replace(**{name: arithmetic.prepare(getattr(self, name)) for name in heavy})  # type: ignore[arg-type]
-
 
 @dataclass(frozen=True, eq=False)
 class Text:
@@ -56,41 +52,32 @@ def _plus_one(table: Tensor, *rows: int) -> Tensor:
     return table
 
 
-class Transformer:
+class Transformer(BlockStack):
+    heavy = ("qkv", "attention_out", "text_query", "up", "down")
+
     def __init__(self, module: Any, ops: Ops, tuning: Tuning) -> None:
         config, embedder = module.config, module.condition_embedder
         self.heads, self.head_dim, self.eps = config.num_attention_heads, config.attention_head_dim, config.eps
         self._tuning = tuning
         control = list(getattr(module, "vace_blocks", ()))
-        self.blocks = [self._block(block) for block in (*module.blocks, *control)]
+        blocks = [self._block(block) for block in (*module.blocks, *control)]
+        super().__init__(blocks, module.patch_embedding, layer_of(module.proj_out), ops)
         self.hints = {
             layer: (len(module.blocks) + i, layer_of(control[i].proj_out))
             for i, layer in enumerate(sorted(config.get("vace_layers", ())))
         }
         """By main block: the place in `blocks` of the control block that adds to its output, and through what layer."""
-        self.ops, self.arithmetic = ops, [Arithmetic(ops)] * len(self.blocks)
-
-        # Latents are kept in the order that the output layer writes: position in the patch, then channel.
-        patch = module.patch_embedding
-        self.patch_in = Layer(patch.weight.data.movedim(1, -1).flatten(1).contiguous(), patch.bias.data)
-        self.patch_out = layer_of(module.proj_out)
-        self.patch_values = len(self.patch_out.weight)
         self._text_in, self._text_mid = (
             layer_of(embedder.text_embedder.linear_1),
             layer_of(embedder.text_embedder.linear_2),
         )
 
         # Timesteps are whole numbers, so a table replaces the time embedding and keeps it independent of the batch.
-        time = embedder.timesteps_proj(torch.arange(1001, device=patch.weight.device))
+        time = embedder.timesteps_proj(torch.arange(1001, device=self.patch_in.weight.device))
         time = embedder.time_embedder(time).detach()
         projection = embedder.time_proj.weight.data.float(), embedder.time_proj.bias.data.float()
         self.block_time = F.linear(F.silu(time), *projection).unflatten(1, (6, -1))
         self.output_time = _plus_one(module.scale_shift_table, 1) + time[:, None]
-
-    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
-        self.arithmetic = list(arithmetic)
-        for i, way in enumerate(arithmetic):
-            self.blocks[i] = self.blocks[i].prepared(way)
 
     def _block(self, block: Any) -> Block:
         video, text = block.attn1, block.attn2

@@ -1,0 +1,73 @@
+"""What all backbones share: a stack of blocks over latents that are cut into 2x2 patches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gears_engine.models.arithmetic import Arithmetic, apply
+from gears_engine.models.catalog import ModelSpec
+from gears_engine.models.checkpoint import Modules
+from gears_engine.models.transfer import upload
+from gears_engine.settings import Tuning
+from gears_engine.types import Geometry
+from gears_kernels.linear import Layer
+from gears_kernels.selection import Ops
+
+
+class BlockStack:
+    heavy: tuple[str, ...]
+    """The layers of a block that may run in FP8."""
+
+    def __init__(self, blocks: list[Any], patch: Any, patch_out: Layer, ops: Ops) -> None:
+        """`blocks` are named tuples of tensors and layers, and `patch` is the convolution that makes tokens."""
+        self.blocks, self.ops, self.arithmetic = blocks, ops, [Arithmetic(ops)] * len(blocks)
+        # Latents are kept in the order that Wan's output layer writes: position in the patch, then channel.
+        self.patch_in = Layer(patch.weight.data.movedim(1, -1).flatten(1).contiguous(), patch.bias.data)
+        self.patch_out, self.patch_values = patch_out, len(patch_out.weight)
+
+    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
+        self.arithmetic = list(arithmetic)
+        for i, way in enumerate(arithmetic):
+            block = self.blocks[i]
+            self.blocks[i] = block._replace(**{name: way.prepare(getattr(block, name)) for name in self.heavy})
+
+    def embed(self, latents: Tensor) -> Tensor:
+        patches = latents.unflatten(1, (-1, self.patch_values))
+        return apply(self.patch_in, patches.to(self.patch_in.weight.dtype))
+
+
+Stack = TypeVar("Stack", bound=BlockStack)
+
+
+class PatchedBackbone(Generic[Stack]):
+    def __init__(self, spec: ModelSpec, modules: Modules, transformer: Stack, tuning: Tuning) -> None:
+        self.device, self.dtype = transformer.patch_in.weight.device, transformer.patch_in.weight.dtype
+        self.ops, self.block_count, self.fps = transformer.ops, spec.blocks, spec.fps
+        self.token_limit = spec.text_tokens
+        self._spec, self._tuning, self._transformer = spec, tuning, transformer
+        self._tokenizer, self._text_encoder = modules.tokenizer, modules.text_encoder
+
+    def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
+        return math.prod(self._spec.grid(geometry)), self._transformer.patch_values
+
+    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
+        self._transformer.set_arithmetic(arithmetic)
+
+    def block_weights(self) -> Iterator[Tensor]:
+        for block in self._transformer.blocks:
+            yield from (field.weight if isinstance(field, Layer) else field for field in block)
+
+    def _encode(self, tokens: Sequence[int]) -> Tensor:
+        """The text encoder's rows. A prompt past the limit is cut, and keeps its end token."""
+        if len(tokens) > self.token_limit:
+            tokens = [*tokens[: self.token_limit - 1], tokens[-1]]
+        return self._text_encoder(upload([tokens], torch.long, self.device)).last_hidden_state[0]
+
+    def _unpatched(self, latent: Tensor, geometry: Geometry) -> Tensor:
+        """[frames, height, width, channels]"""
+        frames, rows, columns = self._spec.grid(geometry)
+        patches = latent.view(frames, rows, columns, 2, 2, -1)
+        return patches.transpose(2, 3).reshape(frames, 2 * rows, 2 * columns, -1)
