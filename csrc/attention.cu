@@ -7,7 +7,7 @@
 // Other instructions issue slowly while a product runs, so speed follows their count and not their order: overlapping
 // a warpgroup's softmax with its own products as well gains nothing.
 //
-// Set by the loader: BITS (16 or 8), FP16, HEAD_DIM, KEYS (per tile), CONSUMERS, CLUSTER, SLOTS (even), TURNS.
+// Set by the loader: BITS (16 or 8), FP16, HEAD_DIM, KEYS (per tile), CONSUMERS, CLUSTER, SLOTS (even).
 #include "ring.cuh"
 
 constexpr int QUERIES = 64 * CONSUMERS;
@@ -42,7 +42,9 @@ using Ring = RingOf<SLOT_BYTES>;  // Keys and values alternate in it.
 struct Work {
   int index = blockIdx.x;
 
-  DEVICE static int per_head(const Problem& p) { return (p.queries + QUERIES * CLUSTER - 1) / (QUERIES * CLUSTER) * CLUSTER; }
+  DEVICE static int per_head(const Problem& p) {
+    return (p.queries + QUERIES * CLUSTER - 1) / (QUERIES * CLUSTER) * CLUSTER;
+  }
   DEVICE bool remains(const Problem& p) const { return index < per_head(p) * p.heads * p.rows; }
   DEVICE Work next() const { return {index + (int)gridDim.x}; }
   DEVICE int row_and_head(const Problem& p) const { return index / per_head(p); }
@@ -62,7 +64,11 @@ DEVICE void produce(const Problem& p, const TensorMap& k_map, const TensorMap& v
       UNROLL for (int is_value = 0; is_value < 2; is_value++) {
         const Ring at = ring.next_to_fill(TILE_BYTES);
         if (is_value && VALUES_TRANSPOSED) {
-          copy_box<CLUSTER>(at.tile() + rank * (SLOT_BYTES / CLUSTER), v_map, at.full(), 0, 0, key / 128 + rank, head, row);
+          UNROLL for (int panel = 0; panel < KEYS / 128; panel++) {
+            const int channel = rank * (HEAD_DIM / CLUSTER);
+            copy_box<CLUSTER>(at.tile() + (panel * (HEAD_DIM + 8) + channel) * 128, v_map, at.full(), 0, channel,
+                              key / 128 + panel, head, row);
+          }
         } else {
           UNROLL for (int panel = 0; panel < VECTOR_BYTES / ROW_BYTES; panel++) {
             const u32 to = at.tile() + panel * PANEL_BYTES + rank * (PANEL_BYTES / CLUSTER);
@@ -79,7 +85,8 @@ DEVICE void load_queries(const Problem& p, Work work, u32 (&q)[4 * QUERY_STEPS])
   const char* head = p.q + work.row(p) * p.q_row_bytes + work.head(p) * p.q_head_bytes + threadIdx.x % 4 * 4;
   UNROLL for (int r = 0; r < 2; r++) {
     const char* token = head + min(work.query(p) + 8 * r, p.queries - 1) * p.q_token_bytes;
-    UNROLL for (int i = 0; i < 2 * QUERY_STEPS; i++) q[2 * i + r] = __ldg((const u32*)(token + 16 * i));
+    UNROLL for (int i = 0; i < 2 * QUERY_STEPS; i++)
+      q[2 * i + r] = __ldg((const u32*)(token + 16 * i));
   }
 }
 
@@ -97,20 +104,18 @@ DEVICE void store_output(const Problem& p, Work work, const Softmax& softmax) {
 
 DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
   const int tiles = (p.keys + KEYS - 1) / KEYS;
+  const u32 release_base = ring.release_base();
   alignas(16) u32 q[4 * QUERY_STEPS];
   Logit logits[KEYS / 2];
 
-  // With TURNS the warpgroups issue their products in rotation, which keeps their softmaxes apart in time.
-  auto take_turn = [&] {
-    if (TURNS) named_barrier_wait(1 + group, 256);
-  };
-  auto pass_turn = [&] {
-    if (TURNS) named_barrier_arrive(1 + (group + 1) % CONSUMERS, 256);
-  };
+  // The warpgroups issue their products in rotation, which keeps their softmaxes apart in time.
+  auto take_turn = [&] { named_barrier_wait(1 + group, 256); };
+  auto pass_turn = [&] { named_barrier_arrive(1 + (group + 1) % CONSUMERS, 256); };
   // With few registers, a thread's queries wait in shared memory during the softmax, and one product runs at a time.
   auto stashed = [&](int step) -> uint4& { return stash[step * 128 * CONSUMERS]; };
   auto start_logits = [&](Ring keys) {
-    UNROLL for (int step = 0; step < QUERY_STEPS * FEW_REGISTERS; step++) ((uint4*)q)[step] = stashed(step);
+    UNROLL for (int step = 0; step < QUERY_STEPS * FEW_REGISTERS; step++)
+      ((uint4*)q)[step] = stashed(step);
     mma_begin();
     UNROLL for (int step = 0; step < QUERY_STEPS; step++) {
       const int offset = 32 * step / ROW_BYTES * PANEL_BYTES + 32 * step % ROW_BYTES;
@@ -123,49 +128,56 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
   Work work;
   load_queries(p, work, q);
   for (; work.remains(p); work = work.next()) {
-    Softmax softmax(p.logit_scale, p.query_scales, p.tile_scales, work.row_and_head(p), work.query(p), p.queries, tiles);
-    UNROLL for (int step = 0; step < QUERY_STEPS * FEW_REGISTERS; step++) stashed(step) = ((uint4*)q)[step];
+    Softmax softmax(p.logit_scale, p.query_scales, p.tile_scales, work.row_and_head(p), work.query(p), p.queries,
+                    tiles);
+    UNROLL for (int step = 0; step < QUERY_STEPS * FEW_REGISTERS; step++)
+      stashed(step) = ((uint4*)q)[step];
     Ring keys = ring.next_to_read();
     start_logits(keys);
     mma_wait<0>(logits);
-    keys.release();
+    keys.release(release_base);
     softmax.weigh<true>(logits, p.keys - (tiles - 1) * KEYS);
 
+    Ring values = ring.next_to_read();
     for (int left = tiles - 1; left > 0; left--) {
-      const Ring values = ring.next_to_read();
-      if (!FEW_REGISTERS) keys = ring.next_to_read();
+      if (BITS == 16) keys = ring.next_to_read();
       take_turn();
       softmax.start_values(values.tile());
-      if (TURNS == 2) pass_turn();
-      if (FEW_REGISTERS) {
-        softmax.finish_values<0>();
-        keys = ring.next_to_read();  // As a branch, it stops ptxas from delaying the above, which would spill.
+      if (FEW_REGISTERS) softmax.wait_values<0>();
+      else pass_turn();
+      if (BITS == 8) {
+        softmax.collect();
+        keys = ring.next_to_read();  // As a branch, it keeps ptxas from delaying the above, which would spill.
       }
       start_logits(keys);
-      if (TURNS == 1) pass_turn();
-      if (!FEW_REGISTERS) softmax.finish_values<1>();
-      values.release();
+      if (FEW_REGISTERS) pass_turn();
+      else softmax.wait_values<1>();
+      values.release(release_base);
+      values = ring.next_to_read();
       mma_wait<0>(logits);
-      keys.release();
+      keys.release(release_base);
       softmax.weigh<false>(logits, KEYS);
     }
 
     load_queries(p, work.next().remains(p) ? work.next() : work, q);
-    const Ring values = ring.next_to_read();
     softmax.start_values(values.tile());
-    softmax.finish_values<0>();
-    values.release();
+    softmax.wait_values<0>();
+    values.release(release_base);
+    softmax.collect();
     store_output(p, work, softmax);
   }
   if (group == 0) take_turn();  // Leaves no barrier half passed.
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128 * (CONSUMERS + 1), 1)
-    attention(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const __grid_constant__ Problem p) {
+    attention(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map,
+              const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   uint4* stash = (uint4*)(shared + SLOTS * (SLOT_BYTES + 16)) + threadIdx.x - 128;
   for (int slot = 1; slot < SLOTS; slot += 2) prepare_value_slot(shared + slot * SLOT_BYTES);
   ring.open(4 * CONSUMERS);
-  specialise<CONSUMERS, CONSUMERS == 3 ? 160 : BITS == 8 && HEAD_DIM == 128 ? 240 : 232>([&] { produce(p, k_map, v_map, ring); }, [&](int group) { consume(p, stash, ring, group); });
+  constexpr int REGISTERS = CONSUMERS == 3 ? 160 : BITS == 8 && HEAD_DIM == 128 ? 240 : 232;
+  specialise<CONSUMERS, REGISTERS>([&] { produce(p, k_map, v_map, ring); },
+                                   [&](int group) { consume(p, stash, ring, group); });
 }

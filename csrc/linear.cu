@@ -19,20 +19,22 @@ constexpr int WARP_PANEL_BYTES = PANELS * PANEL_BYTES, SCRATCH_BYTES = 8 * (WARP
 using Ring = RingOf<TOKEN_BYTES + WEIGHT_BYTES>;
 
 #if BITS == 8
-#define DEFINE_PRODUCT(n, count) DEFINE_MMA(multiply, "m64n" #n "k32.f32.e4m3.e4m3", SHARED, float, "f", count, ", 1, 1")
+#define DEFINE_PRODUCT(n, count) \
+  DEFINE_MMA(multiply, "m64n" #n "k32.f32.e4m3.e4m3", SHARED, float, "f", count, ", 1, 1")
 #else
-#define DEFINE_PRODUCT(n, count) DEFINE_MMA(multiply, "m64n" #n "k16" TYPES_16, SHARED, float, "f", count, ", 1, 1, 0, 0")
+#define DEFINE_PRODUCT(n, count) \
+  DEFINE_MMA(multiply, "m64n" #n "k16" TYPES_16, SHARED, float, "f", count, ", 1, 1, 0, 0")
 #endif
 DEFINE_PRODUCT(192, 96)
 DEFINE_PRODUCT(256, 128)
 
 struct Problem {
-  const u32* bias;           // 16-bit, or null.
+  const u32* bias;             // 16-bit, or null.
   const float* weight_scales;  // FP8 only, as the next two.
-  const float* token_sizes;   // Every token's scale, then every token's length.
-  const float* reach;         // See Fp8Affine.
-  float* out_sizes;           // GELU in FP8: each token's scale. MEASURE: its sum of squares per 64 outputs.
-  const float* gate;          // ADD: a factor per row and output, or null.
+  const float* token_sizes;    // Every token's scale, then every token's length.
+  const float* reach;          // See Fp8Affine.
+  float* out_sizes;            // GELU in FP8: each token's scale. MEASURE: its sum of squares per 64 outputs.
+  const float* gate;           // ADD: a factor per row and output, or null.
   i64 gate_stride;
   int rows, tokens, outputs, depth_steps, tiles_per_row;
   int weights_per_row;  // Outputs, if every row has its own weights; otherwise 0.
@@ -65,7 +67,8 @@ DEVICE void produce(const Problem& p, const TensorMap& tokens, const TensorMap& 
       const Ring at = ring.next_to_fill(TOKEN_BYTES + WEIGHT_BYTES);
       const int depth = step * (1024 / BITS);
       copy_box<1>(at.tile(), tokens, at.full(), depth, tile.token, tile.row, 0, 0);
-      copy_box<CLUSTER>(at.tile() + TOKEN_BYTES + rank * (WEIGHT_BYTES / CLUSTER), weights, at.full(), depth, 0, 0, 0, run);
+      copy_box<CLUSTER>(at.tile() + TOKEN_BYTES + rank * (WEIGHT_BYTES / CLUSTER), weights, at.full(), depth, 0, 0, 0,
+                        run);
     }
   }
 }
@@ -102,22 +105,26 @@ struct Epilogue {
       float2 factor = {1, 1}, gate = {1, 1};
       if (BITS == 8) factor = __ldg((const float2*)(p.weight_scales + column));
       if (EPILOGUE == ADD && p.gate) gate = __ldg((const float2*)(p.gate + row * p.gate_stride + column));
-      columns[pair] = {factor.x * gate.x, factor.y * gate.y, unpack_16_bit<FP16>(bias, 0) * gate.x, unpack_16_bit<FP16>(bias, 1) * gate.y};
+      columns[pair] = {factor.x * gate.x, factor.y * gate.y, unpack_16_bit<FP16>(bias, 0) * gate.x,
+                       unpack_16_bit<FP16>(bias, 1) * gate.y};
     }
     UNROLL for (int r = 0; r < 2 * HALVES; r++) {
       const i64 at = (i64)row * p.tokens + min(token(first, r), p.tokens - 1);
       scale[r] = BITS == 8 ? __ldg(p.token_sizes + at) : 1;
-      if (OUT_BYTES == 1) length[r] = __ldg(p.token_sizes + (i64)p.rows * p.tokens + at) * __ldg(p.reach) + __ldg(p.reach + 1);
+      if (OUT_BYTES == 1)
+        length[r] = __ldg(p.token_sizes + (i64)p.rows * p.tokens + at) * __ldg(p.reach) + __ldg(p.reach + 1);
     }
     __syncwarp();
   }
 
-  DEVICE void finish(const Problem& p, const TensorMap& out, const Tile& tile, int first, const float (&products)[HALVES][COLUMNS / 2]) {
+  DEVICE void finish(const Problem& p, const TensorMap& out, const Tile& tile, int first,
+                     const float (&products)[HALVES][COLUMNS / 2]) {
     if (tile.row >= p.rows) return;
     const int lane = threadIdx.x % 32;
     // One lane of a quad writes what belongs to a token.
     auto per_token = [&](int r, int count, int index, float value) {
-      if (lane % 4 == 0 && token(first, r) < p.tokens) p.out_sizes[((i64)tile.row * p.tokens + token(first, r)) * count + index] = value;
+      if (lane % 4 == 0 && token(first, r) < p.tokens)
+        p.out_sizes[((i64)tile.row * p.tokens + token(first, r)) * count + index] = value;
     };
     UNROLL for (int half = 0; half < HALVES; half++) {
       float half_scale[2] = {0.5f, 0.5f};
@@ -140,7 +147,8 @@ struct Epilogue {
             const float4 pair = columns[16 * run + lane % 4 * 4 + j];
             UNROLL for (int i = 0; i < 4; i++) {
               const int r = i / 2;
-              float x = fmaf(products[half][16 * run + 4 * j + i] * scale[2 * half + r], i % 2 ? pair.y : pair.x, i % 2 ? pair.w : pair.z);
+              float x = fmaf(products[half][16 * run + 4 * j + i] * scale[2 * half + r], i % 2 ? pair.y : pair.x,
+                             i % 2 ? pair.w : pair.z);
               if (EPILOGUE == MEASURE) squares[r] = fmaf(x, x, squares[r]);
               y[r][2 * j + i % 2] = EPILOGUE == GELU ? gelu(x, half_scale[r]) : x;
             }
@@ -153,7 +161,8 @@ struct Epilogue {
         publish_stores();
         __syncwarp();
         // ADD touches each element once, so its result does not depend on any order.
-        if (lane == 0) store_box<EPILOGUE == ADD>(out, shared_address(box), tile.column + 64 * panel, first + 64 * half, tile.row);
+        if (lane == 0)
+          store_box<EPILOGUE == ADD>(out, shared_address(box), tile.column + 64 * panel, first + 64 * half, tile.row);
         UNROLL for (int r = 0; r < 2 * (EPILOGUE == MEASURE); r++)
           per_token(2 * half + r, p.outputs / 64, tile.column / 64 + panel, quad_sum(squares[r]));
       }
@@ -169,6 +178,7 @@ struct Epilogue {
 
 DEVICE void consume(const Problem& p, const TensorMap& out, char* scratch, Ring ring, int group) {
   Epilogue epilogue(scratch);
+  const u32 release_base = ring.release_base();
   const int top = ALTERNATE ? 0 : 64 * group;
   if (ALTERNATE) ring.skip(group * p.depth_steps);
   for (int number = ALTERNATE ? group : 0;; number += HALVES) {
@@ -181,11 +191,13 @@ DEVICE void consume(const Problem& p, const TensorMap& out, char* scratch, Ring 
     float products[HALVES][COLUMNS / 2];
     auto start_step = [&](bool accumulate) {
       const Ring at = ring.next_to_read();
-      const u64 tokens = matrix_descriptor<128>(at.tile() + top * 128), weights = matrix_descriptor<128>(at.tile() + TOKEN_BYTES);
+      const u64 tokens = matrix_descriptor<128>(at.tile() + top * 128),
+                weights = matrix_descriptor<128>(at.tile() + TOKEN_BYTES);
       mma_begin();
-      UNROLL for (int part = 0; part < 4; part++)
-        UNROLL for (int half = 0; half < HALVES; half++)
-          multiply(products[half], advanced(tokens, half * 64 * 128 + 32 * part), advanced(weights, 32 * part), accumulate || part);
+      UNROLL for (int part = 0; part < 4; part++) UNROLL
+        for (int half = 0; half < HALVES; half++)
+          multiply(products[half], advanced(tokens, half * 64 * 128 + 32 * part), advanced(weights, 32 * part),
+                   accumulate || part);
       mma_commit();
       return at;
     };
@@ -194,12 +206,13 @@ DEVICE void consume(const Problem& p, const TensorMap& out, char* scratch, Ring 
     for (int step = 1; step < p.depth_steps; step++) {
       const Ring at = start_step(true);
       mma_wait<1>();
-      before.release();
+      before.release(release_base);
       before = at;
     }
     if (ALTERNATE && !tile.is_last) named_barrier_arrive(2 - group, 256);
-    UNROLL for (int half = 0; half < HALVES; half++) mma_wait<0>(products[half]);
-    before.release();
+    UNROLL for (int half = 0; half < HALVES; half++)
+      mma_wait<0>(products[half]);
+    before.release(release_base);
     if (ALTERNATE) ring.skip(p.depth_steps);
     epilogue.finish(p, out, tile, first, products);
   }
@@ -211,5 +224,6 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared) + SCRATCH_BYTES};
   ring.open(ALTERNATE ? 4 : 8);
-  specialise<2, 232>([&] { produce(p, tokens, weights, ring); }, [&](int group) { consume(p, out, shared, ring, group); });
+  specialise<2, 232>([&] { produce(p, tokens, weights, ring); },
+                     [&](int group) { consume(p, out, shared, ring, group); });
 }

@@ -1,13 +1,13 @@
 // Norms, rotates and quantises queries and keys for 8-bit attention. See attention_8bit.py for the arithmetic.
 //
-// A block takes a run of 64 tokens through all heads, so their rotations are loaded once. A thread has 32 channels of
+// A block takes a RUN of tokens through all heads, so their rotations are loaded once. A thread has 32 channels of
 // one token, in four pieces of 8, and mixes them with a Hadamard transform. It writes them side by side: the order of
 // the channels does not matter, since queries and keys share it.
 //
-// Set by the loader: FP16, HEAD_DIM.
+// Set by the loader: FP16, HEAD_DIM, RUN.
 #include "hopper.cuh"
 
-constexpr int RUN = 64, LANES = HEAD_DIM / 32, WARPS = RUN * LANES / 32;
+constexpr int LANES = HEAD_DIM / 32, WARPS = RUN * LANES / 32;
 
 struct Problem {
   const uint4* qkv;      // [rows, tokens, 3, heads, HEAD_DIM]
@@ -23,12 +23,15 @@ struct Problem {
 };
 
 DEVICE void load_vector(float (&to)[32], const float* from) {
-  UNROLL for (int piece = 0; piece < 4; piece++) load_8(to + 8 * piece, from + 8 * (piece * LANES + threadIdx.x % LANES));
+  UNROLL for (int piece = 0; piece < 4; piece++)
+    load_8(to + 8 * piece, from + 8 * (piece * LANES + threadIdx.x % LANES));
 }
 
-extern "C" __global__ void __launch_bounds__(RUN * LANES, 2) quantise_attention(const __grid_constant__ Problem p) {
+extern "C" __global__ void __launch_bounds__(RUN* LANES, 128 / RUN)
+    quantise_attention(const __grid_constant__ Problem p) {
   __shared__ float peaks[2][WARPS];
-  const int run = blockIdx.x, is_key = blockIdx.y, row = blockIdx.z, lane = threadIdx.x % LANES, within = threadIdx.x / LANES;
+  const int run = blockIdx.x, is_key = blockIdx.y, row = blockIdx.z, lane = threadIdx.x % LANES,
+            within = threadIdx.x / LANES;
   const int token = min(run * RUN + within, p.tokens - 1);
   // A run's keys go to the columns of the logits that one lane of a quad holds.
   const int place = is_key ? run / 4 * (4 * RUN) + within / 2 * 8 + run % 4 * 2 + within % 2 : run * RUN + within;
@@ -37,19 +40,22 @@ extern "C" __global__ void __launch_bounds__(RUN * LANES, 2) quantise_attention(
 
   uint4 coming[4];
   auto fetch = [&](int head) {
-    UNROLL for (int piece = 0; piece < 4; piece++) coming[piece] = __ldcs(from + head * (HEAD_DIM / 8) + piece * LANES);
+    UNROLL for (int piece = 0; piece < 4; piece++)
+      coming[piece] = __ldcs(from + head * (HEAD_DIM / 8) + piece * LANES);
   };
   fetch(0);
   float turn[32];
   if (p.rope) {
     load_vector(turn, p.rope + (i64)token * HEAD_DIM);
     const float inverse_rms = rsqrtf(p.squares[part] / (p.heads * HEAD_DIM) + p.eps);
-    UNROLL for (int i = 0; i < 32; i++) turn[i] *= inverse_rms;
+    UNROLL for (int i = 0; i < 32; i++)
+      turn[i] *= inverse_rms;
   }
 
   for (int head = 0; head < p.heads; head++) {
     float x[32], other[32];
-    UNROLL for (int i = 0; i < 32; i++) x[i] = unpack_16_bit<FP16>(((const u32*)coming)[i / 2], i % 2);
+    UNROLL for (int i = 0; i < 32; i++)
+      x[i] = unpack_16_bit<FP16>(((const u32*)coming)[i / 2], i % 2);
     if (head + 1 < p.heads) fetch(head + 1);
     const i64 row_and_head = (i64)row * p.heads + head;
     if (p.rope) {
@@ -61,7 +67,8 @@ extern "C" __global__ void __launch_bounds__(RUN * LANES, 2) quantise_attention(
     }
     if (is_key) {
       load_vector(other, p.means + row_and_head * HEAD_DIM);
-      UNROLL for (int i = 0; i < 32; i++) x[i] -= other[i];
+      UNROLL for (int i = 0; i < 32; i++)
+        x[i] -= other[i];
     }
     UNROLL for (int stage = 0; stage < 5; stage++) {
       UNROLL for (int i = 0; i < 32; i++) {
@@ -72,15 +79,18 @@ extern "C" __global__ void __launch_bounds__(RUN * LANES, 2) quantise_attention(
     }
 
     float peak = 1e-12f;
-    UNROLL for (int i = 0; i < 32; i++) peak = max(peak, fabsf(x[i]));
+    UNROLL for (int i = 0; i < 32; i++)
+      peak = max(peak, fabsf(x[i]));
     if (is_key) {
       peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
       if (threadIdx.x % 32 == 0) peaks[head % 2][threadIdx.x / 32] = peak;
       __syncthreads();
-      UNROLL for (int warp = 0; warp < WARPS; warp++) peak = max(peak, peaks[head % 2][warp]);
+      UNROLL for (int warp = 0; warp < WARPS; warp++)
+        peak = max(peak, peaks[head % 2][warp]);
       if (threadIdx.x == 0) p.tile_scales[row_and_head * (gridDim.x + 4) + 4 + run].x = peak * (1.0f / 127);
     } else {
-      UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
+      UNROLL for (int step = 1; step < LANES; step *= 2)
+        peak = max(peak, __shfl_xor_sync(~0u, peak, step));
       // The transform made queries and keys each sqrt(32) times longer.
       if (lane == 0 && place < p.tokens) p.query_scales[row_and_head * p.tokens + place] = peak * (1.0f / (127 * 32));
     }
@@ -89,10 +99,12 @@ extern "C" __global__ void __launch_bounds__(RUN * LANES, 2) quantise_attention(
     const float factor = __fdividef(127, peak);
     auto whole = [&](int i) { return __float_as_uint(fmaf(x[i], factor, 12582912.0f)); };
     auto four = [&](int i) {
-      return __byte_perm(__byte_perm(whole(i), whole(i + 1), 0x40), __byte_perm(whole(i + 2), whole(i + 3), 0x40), 0x5410);
+      return __byte_perm(__byte_perm(whole(i), whole(i + 1), 0x40), __byte_perm(whole(i + 2), whole(i + 3), 0x40),
+                         0x5410);
     };
     const i64 vector = (is_key * (i64)gridDim.z * p.heads + row_and_head) * (gridDim.x * RUN) + place;
     UNROLL for (int half = 0; half < 2; half++)
-      p.out[(vector * 2 + half) * LANES + lane] = {four(16 * half), four(16 * half + 4), four(16 * half + 8), four(16 * half + 12)};
+      p.out[(vector * 2 + half) * LANES + lane] = {four(16 * half), four(16 * half + 4), four(16 * half + 8),
+                                                   four(16 * half + 12)};
   }
 }

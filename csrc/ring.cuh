@@ -13,10 +13,12 @@ struct RingOf {
 
   // By all threads, after their other writes to shared memory. Each block has `readers` warps that read a slot.
   DEVICE void open(int readers) const {
-    if (threadIdx.x < SLOTS) {
-      const RingOf at{base, threadIdx.x};
-      barrier_init(at.full(), 1);
-      barrier_init(at.empty(), readers * CLUSTER);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      UNROLL for (u32 index = 0; index < SLOTS; index++) {
+        barrier_init(RingOf{base, index}.full(), 1);
+        barrier_init(RingOf{base, index}.empty(), readers * CLUSTER);
+      }
     }
     publish_shared();
     cluster_sync();
@@ -35,9 +37,16 @@ struct RingOf {
     return advance();
   }
 
-  DEVICE void release() const {
+  // Lane i of each warp tells block i. Other lanes get 0.
+  DEVICE u32 release_base() const {
     const int lane = threadIdx.x % 32;
-    if (lane < CLUSTER) barrier_arrive(address_in_block(empty(), lane));
+    u32 address = lane < CLUSTER ? address_in_block(RingOf{base}.empty(), lane) : 0;
+    pin(address);
+    return address;
+  }
+
+  DEVICE void release(u32 release_base) const {
+    if (release_base) barrier_arrive(release_base + slot * 16);
   }
 
   DEVICE void skip(int slots) {

@@ -39,7 +39,8 @@ struct Softmax {
       move_reference<FIRST>(x);
       exponentiate<false>(x, added);
     }
-    UNROLL for (int r = 0; r < 2; r++) sum[r] += added[r];
+    UNROLL for (int r = 0; r < 2; r++)
+      sum[r] += added[r];
   }
 
   template <bool PLAIN>
@@ -55,7 +56,8 @@ struct Softmax {
   template <bool FIRST>
   DEVICE void move_reference(const float (&x)[KEYS / 2]) {
     float top[2] = {x[0], x[2]};
-    UNROLL for (int i = 0; i < KEYS / 2; i++) top[i / 2 % 2] = max(top[i / 2 % 2], x[i]);
+    UNROLL for (int i = 0; i < KEYS / 2; i++)
+      top[i / 2 % 2] = max(top[i / 2 % 2], x[i]);
     UNROLL for (int r = 0; r < 2; r++) {
       const float peak = quad_max(top[r]) * scale;
       if (FIRST) {
@@ -64,15 +66,18 @@ struct Softmax {
         const float fade = exp2_fast(min(reference[r] - peak, 0.0f));
         reference[r] = max(reference[r], peak);
         sum[r] *= fade;
-        UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) out[i / 2 * 4 + 2 * r + i % 2] *= fade;
+        UNROLL for (int i = 0; i < HEAD_DIM / 4; i++)
+          out[i / 2 * 4 + 2 * r + i % 2] *= fade;
       }
     }
     plain = FIRST && !FP16 && __all_sync(~0u, scale == 1 && reference[0] == 0 && reference[1] == 0);
   }
 
   DEVICE void start_values(u32 address) {
-    UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) pin(out[i]);
-    UNROLL for (int i = 0; i < KEYS / 4; i++) pin(weights[i]);
+    UNROLL for (int i = 0; i < HEAD_DIM / 2; i++)
+      pin(out[i]);
+    UNROLL for (int i = 0; i < KEYS / 4; i++)
+      pin(weights[i]);
     mma_begin();
     const u64 tile = matrix_descriptor<128>(address, KEYS * 128);
     UNROLL for (int step = 0; step < KEYS / 16; step++)
@@ -81,9 +86,11 @@ struct Softmax {
   }
 
   template <int LATER>
-  DEVICE void finish_values() {
+  DEVICE void wait_values() {
     mma_wait<LATER>(out);
   }
+
+  DEVICE void collect() {}
 
   DEVICE float total(int r) const { return quad_sum(sum[r]); }
 };

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -75,12 +76,25 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
     for file, defines in (
         *(("attention.cu", hopper_attention.defines(*shape, torch.float16)) for shape in hopper_attention.LAYOUTS),
         *(("linear.cu", hopper_linear.defines(*choice)) for choice in linears),
-        ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128}),
+        ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128, "RUN": 64}),
     ):
         cubin, report = nvrtc.compile_cubin(file, defines)
         assert cubin.startswith(b"\x7fELF")
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 256, defines
         assert "Performance Loss" not in report, defines
+
+
+def test_a_compiled_kernel_is_cached_and_a_truncated_entry_is_rebuilt(tmp_path, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compiler = mock.Mock(wraps=nvrtc.compile_cubin)
+    monkeypatch.setattr(nvrtc, "compile_cubin", compiler)
+    kernel = "attention.cu", hopper_attention.defines(16, 128, torch.bfloat16)
+    first, second = nvrtc.cached_cubin(*kernel), nvrtc.cached_cubin(*kernel)
+    (entry,) = tmp_path.rglob("*.cubin")
+    entry.write_bytes(entry.read_bytes()[:1000])
+    assert first == second == nvrtc.cached_cubin(*kernel)
+    assert compiler.call_count == 2
 
 
 def test_triton_kernels_match_their_references_in_the_interpreter():
@@ -123,7 +137,8 @@ def test_optional_libraries_are_found_and_a_broken_one_is_named(
     path.write_text(
         "raise OSError('undefined symbol')"
         if broken
-        else f"from gears_kernels.attention import reference\n{function} = lambda *qkv, {scale}: reference(*qkv, {scale})"
+        else "from gears_kernels.attention import reference\n"
+        f"{function} = lambda *qkv, {scale}: reference(*qkv, {scale})"
     )
     monkeypatch.syspath_prepend(tmp_path)
     try:

@@ -42,8 +42,8 @@ def _imported(function: str, scale_name: str, *modules: str) -> Attention:
 
 # Fastest first, as measured on an H100. FlashAttention-3's module name depends on how it was built.
 BACKENDS: dict[str, Callable[[], Attention]] = {
-    "flash-attn-3": lambda: _imported("flash_attn_func", "softmax_scale", "flash_attn_interface", "fa3_fwd_interface"),
     "hopper": lambda: hopper_attention.attend,
+    "flash-attn-3": lambda: _imported("flash_attn_func", "softmax_scale", "flash_attn_interface", "fa3_fwd_interface"),
     "cudnn": lambda: _cudnn,
     "flash-attn-2": lambda: _imported("flash_attn_func", "softmax_scale", "flash_attn"),
     "xformers": lambda: _imported("memory_efficient_attention", "scale", "xformers.ops"),

@@ -140,10 +140,10 @@ def quantise(
     )
     _key_means[heads, rows](*source, means, tokens, eps, heads, head_dim, _SAMPLED_KEYS, num_warps=8)
     problem = _Problem(*nvrtc.addresses(*source, means, qk, query_scales, tile_scales), tokens, heads, eps)
-    defines = {"FP16": qkv.dtype == torch.float16, "HEAD_DIM": head_dim}
+    defines = {"FP16": qkv.dtype == torch.float16, "HEAD_DIM": head_dim, "RUN": _RUN}
     function = nvrtc.load("quantise_attention.cu", "quantise_attention", 0, qkv.device.index, **defines)
     nvrtc.launch(function, (tiles * KEYS // _RUN, 2, rows), _RUN * head_dim // _MIXED, 0, problem)
-    _quantise_values[heads, tiles, rows](source[0], v, tile_scales, tokens, heads, head_dim, KEYS, num_warps=8)
+    _quantise_values[heads, tiles, rows](source[0], v, tile_scales, tokens, heads, head_dim, KEYS, num_warps=KEYS // 32)
     return q[:, :, :tokens].transpose(1, 2), k.transpose(1, 2), v, query_scales, tile_scales
 
 

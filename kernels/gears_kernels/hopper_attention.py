@@ -17,12 +17,10 @@ NATURAL_SCALE = math.log(2)
 class Layout(NamedTuple):
     consumers: int
     slots: int
-    turns: int
-    floats: int = 0
 
 
-LAYOUTS = {(16, 128): Layout(2, 6, 0), (16, 64): Layout(3, 8, 1), (8, 128): Layout(2, 6, 1), (8, 64): Layout(2, 8, 1)}
-"""By bits and head size."""
+LAYOUTS = {(16, 128): Layout(2, 6), (16, 64): Layout(3, 8), (8, 128): Layout(2, 6), (8, 64): Layout(2, 8)}
+"""By bits and head size. A third warpgroup, where its registers fit, is 15% faster."""
 
 
 _Problem = nvrtc.structure(
@@ -65,7 +63,7 @@ def run(
     )
     box = tile // nvrtc.CLUSTER, min(head_dim, 128 // size)
     k_map = nvrtc.tensor_map(k.transpose(1, 2), box)
-    v_map = nvrtc.tensor_map(v, (head_dim, 128) if scales else box)
+    v_map = nvrtc.tensor_map(v, (head_dim // nvrtc.CLUSTER, 128) if scales else box)
 
     shared_bytes = layout.slots * (tile * (head_dim * size + (8 if scales else 0)) + 16)
     shared_bytes += 64 * layout.consumers * head_dim * size

@@ -38,7 +38,8 @@ _Problem = nvrtc.structure(
 )
 
 
-def layout_for(epilogue: Epilogue, depth: int, outputs: int) -> Layout:
+def layout_for(depth: int) -> Layout:
+    """`depth` is in bytes. A deep product hides its epilogue anyway, and the wider tile then reads less."""
     return SPLIT if depth > 4096 else ALTERNATE
 
 
@@ -66,7 +67,7 @@ def _run(
         raise NotImplementedError("it needs outputs in multiples of 64 and inputs in multiples of 16 bytes")
     if not out.is_contiguous():
         raise ValueError("the output must be contiguous")
-    layout, own_weights = layout_for(epilogue, depth * size, outputs), weight.ndim == 3
+    layout, own_weights = layout_for(depth * size), weight.ndim == 3
     # A cluster's blocks share their weights, so with own weights no cluster may span two rows.
     span = nvrtc.CLUSTER if own_weights else 1
     tiles_per_row, across = -(-tokens // (_TOKENS * span)) * span, -(-outputs // layout.columns)

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,14 +33,17 @@ def aligned(x: Tensor) -> Tensor:
     return x if usable else x.new_empty(x.shape).copy_(x)
 
 
+def _sources() -> dict[str, bytes]:
+    files = resources.files("gears_kernels.csrc").iterdir()
+    return {path.name: path.read_bytes() for path in files if path.name.endswith((".cu", ".cuh"))}
+
+
 def compile_cubin(file: str, defines: Mapping[str, int]) -> tuple[bytes, str]:
     """Machine code for sm_90a, and the compiler's report."""
     from cuda.bindings import nvrtc
 
-    defines = {"CLUSTER": CLUSTER, **defines}
-    folder = resources.files("gears_kernels.csrc")
-    headers = {path.name.encode(): path.read_bytes() for path in folder.iterdir() if path.name.endswith(".cuh")}
-    source = (folder / file).read_bytes()
+    defines, headers = {"CLUSTER": CLUSTER, **defines}, {name.encode(): text for name, text in _sources().items()}
+    source = headers.pop(file.encode())
     program = _checked(*nvrtc.nvrtcCreateProgram(source, file.encode(), len(headers), [*headers.values()], [*headers]))
     try:
         flags = ["-arch=sm_90a", "-std=c++17", "--ptxas-options=-v", *(f"-D{n}={int(v)}" for n, v in defines.items())]
@@ -54,12 +59,26 @@ def compile_cubin(file: str, defines: Mapping[str, int]) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def cached_cubin(file: str, defines: Mapping[str, int]) -> bytes:
+    """Kept in Triton's cache, which is safe between processes, behind a checksum that shows a damaged entry."""
+    from cuda.bindings import nvrtc
+    from triton.runtime.cache import get_cache_manager
+
+    identity = repr((file, sorted(defines.items()), sorted(_sources().items()), nvrtc.nvrtcVersion()[1:]))
+    cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
+    entry = Path(path).read_bytes() if (path := cache.get_file("checked.cubin")) else b""
+    if entry[:32] != hashlib.sha256(entry[32:]).digest():
+        cubin, _ = compile_cubin(file, defines)
+        cache.put(entry := hashlib.sha256(cubin).digest() + cubin, "checked.cubin")
+    return entry[32:]
+
+
 @functools.cache
 def load(file: str, name: str, shared_bytes: int, device: int, **defines: int) -> Any:
-    """A kernel on the current device, whose index is `device`. Compiling takes about a second, so no file caches it."""
+    """A kernel on the current device, whose index is `device`."""
     from cuda.bindings import driver
 
-    module = _checked(*driver.cuModuleLoadData(compile_cubin(file, defines)[0]))
+    module = _checked(*driver.cuModuleLoadData(cached_cubin(file, defines)))
     function = _checked(*driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(*driver.cuFuncSetAttribute(function, limit, shared_bytes))
