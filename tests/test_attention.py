@@ -8,6 +8,7 @@ from gears_kernels import attention, attention_8bit, hopper_attention
 from gears_kernels.hopper_attention import NATURAL_SCALE
 from gears_kernels.kernel import Probe
 from gears_kernels.selection import relative_error, verify
+from tests.support import captured
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
@@ -22,6 +23,15 @@ def plain(q, k, v):
 def test_the_8_bit_arithmetic_survives_hard_inputs(kind):
     qkv = attention_input(kind, 1, 1500, 1, 128, torch.device("cpu"))
     assert relative_error(attention_8bit.reference(qkv, None, None, None, 0), plain(*qkv.unbind(2))) < 0.045
+
+
+@pytest.mark.parametrize(("model", "calls"), [("mini", 24), ("siglip", 12)])
+def test_8_bits_are_accurate_on_every_layer_of_a_trained_model(model, calls):
+    attend, device = (attention_8bit.fused, "cuda") if IS_HOPPER else (attention_8bit.reference, "cpu")
+    inputs = [qkv.to(device, torch.bfloat16) for qkv in getattr(captured, f"from_{model}")()]
+    errors = [relative_error(attend(qkv, None, None, None, 0), plain(*qkv.unbind(2))) for qkv in inputs]
+    assert len(errors) == calls
+    assert max(errors) < 0.045
 
 
 @pytest.mark.gpu

@@ -86,20 +86,10 @@ def test_trace_starts_itself_under_a_profiler_with_a_capture_range(bench, tmp_pa
 
 
 def test_quality_compares_rows_on_matched_seeds(bench, tmp_path):
-    (tmp_path / "prompts.txt").write_text("a red circle\na blue square\n")
     rows = ["--row", "one", "method=base", "--row", "same", "method=best-of-n", "population=1"]
     rows += ["--row", "three", "method=best-of-n", "population=3", "--plot", str(tmp_path / "plot.png")]
-    table = bench(
-        "quality",
-        "--prompts",
-        str(tmp_path / "prompts.txt"),
-        "--searches",
-        "6",
-        "--reward",
-        "mini",
-        "--no-diagnosis",
-        *rows,
-    )["quality"]
+    table = bench("quality", "--model", "mini", "--size", "64x64", "--searches", "6", *rows)["quality"]
+    assert table["three"]["held_out"][1] > 0
     assert [row["nfe"] for row in table.values()] == [8, 8, 24]
     assert table["same"]["total_win_tie_loss"] == [0, 6, 0]
     wins, _, losses = table["three"]["total_win_tie_loss"]

@@ -62,7 +62,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
     started = time.perf_counter()
-    from gears_bench import accuracy, timing
     from gears_bench.workload import Workload
 
     imported = time.perf_counter()
@@ -95,6 +94,8 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
                 "of_which_imports": imported - started,
             }
         }
+        from gears_bench import accuracy, timing  # Only now, since diffusers' pipelines are no part of start-up.
+
         if arguments.speed in parts:
             record(arguments.speed, timing.time_engine(workload, engine, arguments.searches))
         for count in arguments.mllm_searches if "mllm" in parts else ():
