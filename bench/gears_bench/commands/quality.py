@@ -1,8 +1,6 @@
 """Score against NFE for each method, over the same prompts and seeds; or VBench's scores from its result files."""
 
 import argparse
-from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +25,6 @@ ROWS: dict[str, dict[str, Any]] = {
         for budget in (400, 700, 1000)
     },
 }
-_BUDGET_SETTINGS = {"population", "keep", "budget"}
-"""Rows that differ only in these are points of one curve."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,39 +69,26 @@ def _compare(arguments: argparse.Namespace) -> None:
         raise InputError(f"--against must be one of {', '.join(map(repr, rows))}")
     items = trials.items(arguments)
 
-    from gears_bench.intervals import mean_with_interval, paired
-    from gears_engine import Engine, mini
+    from gears_bench import comparison
+    from gears_engine import Engine
     from gears_engine.search.planning import planned_cost
 
     spec = describe(arguments.model)
     for changes in rows.values():
         planned_cost(spec.settings(**{**options.settings_from(arguments), **changes}))
 
-    samples: dict[str, dict[str, list[float]]] = {}
+    samples = {}
     with Engine.from_pretrained(**options.engine_from(arguments)) as engine:
         for name, changes in rows.items():
-            measures = samples[name] = {}
-            for result in engine.generate_many(items, **changes):
-                found = {"nfe": result.nfe, "fallbacks": len(result.fallbacks), **asdict(result.scores)}
-                if spec.name == "mini":
-                    found["held_out"] = mini.held_out(result.video, result.prompt)
-                for measure, value in found.items():
-                    measures.setdefault(measure, []).append(value)
-            say(f"{name}: {mean_with_interval(measures['total'])[0]:.3f}")
+            say(f"Running {name}")
+            samples[name] = comparison.measure(engine, items, changes)
 
-    table: dict[str, output.Figures] = {}
-    for name, measures in samples.items():
-        row = table[name] = {measure: sum(values) / len(values) for measure, values in measures.items()}
-        for measure in sorted(measures.keys() & {"total", "held_out"}, reverse=True):
-            row[measure] = mean_with_interval(measures[measure])
-            row[f"{measure}_gain"], row[f"{measure}_win_tie_loss"] = paired(
-                measures[measure], samples[against][measure]
-            )
+    table = comparison.tabulate(samples, against)
     setup = {"model": spec.name, "first_seed": arguments.seed, "rows": rows, **engine.environment}
     note = "pairs are a mean and the half-width of its 95% interval"
     output.show({"setup": setup, "searches": len(items), "against": against, "note": note, "quality": table}, arguments)
     if arguments.plot:
-        plot(table, rows, arguments.plot)
+        comparison.plot(table, rows, arguments.plot)
 
 
 def _parse_row(words: list[str]) -> tuple[str, dict[str, Any]]:
@@ -116,26 +99,3 @@ def _parse_row(words: list[str]) -> tuple[str, dict[str, Any]]:
             raise InputError(f"a row's settings are written SETTING=VALUE, not {word!r}")
         changes[name.replace("-", "_")] = {"true": True, "false": False}.get(value, value)
     return words[0], changes
-
-
-def plot(table: Mapping[str, output.Figures], rows: Mapping[str, Mapping[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    curves: dict[tuple[Any, ...], list[str]] = {}
-    for name, changes in rows.items():
-        curves.setdefault(tuple(sorted(c for c in changes.items() if c[0] not in _BUDGET_SETTINGS)), []).append(name)
-    titles = {"total": "Search reward", "held_out": "Held-out measure"}
-    measures = [measure for measure in titles if measure in next(iter(table.values()))]
-    figure = Figure(figsize=(5.5 * len(measures), 4.2), layout="constrained")
-    for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
-        for key, names in curves.items():
-            nfe, means, errors = zip(
-                *sorted((table[name]["nfe"], *table[name][measure]) for name in names), strict=True
-            )
-            label = names[0] if len(names) == 1 or len(key) != 1 else key[0][1]
-            axes.errorbar(nfe, means, errors, marker="o", markersize=4, capsize=2, linewidth=1, label=label)
-        axes.set(xlabel="NFE", title=f"{titles[measure]}, with 95% intervals")
-        axes.grid(alpha=0.3)
-    axes.legend(fontsize=8)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
