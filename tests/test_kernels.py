@@ -91,7 +91,7 @@ def test_a_compiled_kernel_is_cached_and_a_truncated_entry_is_rebuilt(tmp_path, 
     monkeypatch.setattr(nvrtc, "compile_cubin", compiler)
     kernel = "attention.cu", hopper_attention.defines(16, 128, torch.bfloat16)
     first, second = nvrtc.cached_cubin(*kernel), nvrtc.cached_cubin(*kernel)
-    (entry,) = tmp_path.rglob("*.cubin")
+    (entry,) = tmp_path.rglob("*.checked")
     entry.write_bytes(entry.read_bytes()[:1000])
     assert first == second == nvrtc.cached_cubin(*kernel)
     assert compiler.call_count == 2
@@ -218,8 +218,9 @@ def test_rows_past_two_billion_elements_are_right():
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [64, 384, 8960])
 @pytest.mark.parametrize("tokens", [1, 80, 333])
-def test_rows_with_weights_of_their_own_and_deep_layers(depth, tokens):
-    probe = on_gpu()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_rows_with_weights_of_their_own_and_deep_layers(depth, tokens, dtype):
+    probe = on_gpu(dtype=dtype)
     stream, x = probe.values(3, tokens, 1536), probe.values(3, tokens, 2 * depth)[..., ::2]
     for layer in (linear.Layer(probe.values(*shape, depth, std=depth**-0.5), None) for shape in ((3, 1536), (1536,))):
         wanted = stream.float() + x.float() @ layer.weight.float().mT

@@ -66,10 +66,10 @@ def cached_cubin(file: str, defines: Mapping[str, int]) -> bytes:
 
     identity = repr((file, sorted(defines.items()), sorted(_sources().items()), nvrtc.nvrtcVersion()[1:]))
     cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
-    entry = Path(path).read_bytes() if (path := cache.get_file("checked.cubin")) else b""
+    entry = Path(path).read_bytes() if (path := cache.get_file("kernel.checked")) else b""
     if entry[:32] != hashlib.sha256(entry[32:]).digest():
         cubin, _ = compile_cubin(file, defines)
-        cache.put(entry := hashlib.sha256(cubin).digest() + cubin, "checked.cubin")
+        cache.put(entry := hashlib.sha256(cubin).digest() + cubin, "kernel.checked")
     return entry[32:]
 
 
