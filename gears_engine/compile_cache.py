@@ -53,8 +53,9 @@ def _is_whole(path: Path) -> bool:
             json.loads(path.read_bytes())
             return True
         with path.open("rb") as file:
-            # A 64-bit ELF file ends with its table of segments or of sections.
-            segments, sections, *sizes = struct.unpack("<32x2Q6x4H", file.read(62))
-        return path.stat().st_size >= max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+            magic, segments, sections, *sizes = struct.unpack("<5s27x2Q6x4H", file.read(62))
+        # A 64-bit ELF file ends with its table of segments or of sections. Our own entries have a checksum instead.
+        end = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+        return magic != b"\x7fELF\x02" or path.stat().st_size >= end
     except (ValueError, struct.error):
         return False

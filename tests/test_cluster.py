@@ -179,6 +179,15 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+def test_a_run_stopped_while_ray_starts_leaves_nothing_behind(tmp_path):
+    arguments = ["generate", "a", "--model=mini", "--device=cpu", "--gpus=2", f"--out={tmp_path / 'run'}"]
+    with Run(arguments, tmp_path / "log") as run:
+        until(lambda: any(command.startswith("ray::") for command in run.descendants().values()))
+        os.kill(run.pid, signal.SIGTERM)
+        assert run.wait(10) == 130
+        until(lambda: not run.descendants(), 5)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
 def test_a_stopped_run_leaves_no_ray_behind(tmp_path, stop):
     arguments = ["generate", "a", "slow", "--model=mini", "--device=cpu", "--gpus=2", f"--out={tmp_path / 'run'}"]

@@ -89,7 +89,7 @@ def test_the_doctor_lists_all_that_is_missing_and_downloads_nothing(hub, tmp_pat
     hub.requests.clear()
     status, problems, output = doctor(capsys, *FLAGS)
     assert (status, problems) == (1, ["negative prompt", "reward and template", "model", "local diagnoser"])
-    assert "gears download" in output
+    assert output.count("not downloaded") == 4 and "gears download" in output
     assert hub.requests == []
 
 

@@ -90,10 +90,12 @@ def test_triton_misses_a_truncated_entry_and_finds_a_whole_one(node, name, size)
 
     compile_cache.place_caches()
     cache = get_cache_manager("ab" * 32)
-    cubin = struct.pack("<32x2Q6x4H", 0, 64, 0, 0, 64, 2).ljust(192, b"\0")
+    cubin = struct.pack("<32s2Q6x4H", b"\x7fELF\x02", 0, 64, 0, 0, 64, 2).ljust(192, b"\0")
     group = {"k.json": cache.put(json.dumps({"name": "k"}), "k.json"), "k.cubin": cache.put(cubin, "k.cubin")}
     cache.put_group("k.json", group)
+    cache.put(b"a checksum first" * 9, "checked.cubin")
     compile_cache.place_caches()
+    assert cache.get_file("checked.cubin")
     assert cache.get_group("k.json") == group and Path(group[name]).is_relative_to(node)
     os.truncate(group[name], size)
     compile_cache.place_caches()

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from huggingface_hub import constants
+from huggingface_hub.errors import LocalEntryNotFoundError
+
 from gears_engine import loading
 from gears_engine.diagnosis import worker
 from gears_engine.models import assets, videoalign
@@ -38,14 +41,18 @@ def needed(
         yield "local diagnoser", functools.partial(lambda name: fetch(name, worker.FILES).folder, name)
 
 
+def is_absent(error: Exception) -> bool:
+    """Whether `error` is that of an asset that `offline` did not let in."""
+    return isinstance(error.__cause__, LocalEntryNotFoundError)
+
+
 @contextmanager
 def offline() -> Iterator[None]:
     """Inside, an asset that is not in a cache is an error."""
     import pooch
-    from huggingface_hub import constants
 
     def refuse(*_: Any) -> None:
-        raise OSError("it is not in the cache")
+        raise LocalEntryNotFoundError("it is not in the cache")
 
     with (
         patch.multiple(constants, HF_HUB_OFFLINE=True),

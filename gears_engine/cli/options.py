@@ -10,7 +10,9 @@ from gears_engine.settings import OPTIONS, SPEEDS, Settings, Tuning
 
 def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> None:
     parser.add_argument(
-        "--model", default=model, help=f"wan-1.3b, wan-14b, vace-1.3b, mini, a folder or a hub id ({model})"
+        "--model",
+        default=model,
+        help=f"wan-1.3b, wan-14b, vace-1.3b, cogvideox-2b, mini, a folder or a hub id ({model})",
     )
     group = parser.add_argument_group("search", "Defaults are Wan's. --dry-run shows those of another model.")
     for setting in OPTIONS:

@@ -7,7 +7,8 @@ import secrets
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -60,7 +61,23 @@ def connected(address: str | None, workers: int | None, on_cpu: bool) -> Iterato
                 log.warning("The cluster has %d GPUs. The other workers start when it grows", gpus)
             yield workers
         finally:
-            ray.shutdown()
+            _stop()
+
+
+def _stop() -> None:
+    """Ray's own shutdown leaves processes behind if it comes during or just after the start."""
+    import ray
+
+    psutil = importlib.import_module("psutil")  # Ray ships it, and puts it on the path.
+    ours = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if any(word.startswith(("ray::", f"{Path(ray.__file__).parent}{os.sep}")) for word in child.cmdline()):
+                ours.append(child)
+    ray.shutdown()
+    for child in ours:
+        with suppress(psutil.Error):
+            child.kill()
 
 
 def _start(address: str | None, local: dict[str, Any]) -> None:

@@ -6,13 +6,14 @@ import argparse
 import importlib.metadata
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from gears_engine.cli import options
 from gears_engine.cli.shell import FAILED, explain
-from gears_engine.errors import CheckpointError, InputError
-from gears_engine.models.catalog import describe
+from gears_engine.errors import InputError
+from gears_engine.models.catalog import ModelSpec, describe
 from gears_engine.settings import Tuning
 from gears_engine.types import Diagnoser
 
@@ -35,18 +36,21 @@ class _Findings:
         self.problems: list[Exception] = []
 
     def check(self, title: str, find: Callable[[], T], show: Callable[[T], object] = str) -> T | None:
+        from gears_engine.cli.assets import is_absent
+
         try:
             found = find()
             print(f"ok       {title:20} {show(found)}", flush=True)
             return found
         except Exception as error:
             self.problems.append(error)
-            print(f"PROBLEM  {title:20} {' '.join(explain(error).split())}", flush=True)
+            cause = "not downloaded" if is_absent(error) else " ".join(explain(error).split())
+            print(f"PROBLEM  {title:20} {cause}", flush=True)
             return None
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from gears_engine.cli.assets import offline
+    from gears_engine.cli.assets import is_absent, offline
 
     findings = _Findings()
     with offline():
@@ -54,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not findings.problems:
         print("A run would work, with nothing to download.")
         return 0
-    if any(isinstance(problem, CheckpointError) for problem in findings.problems):
+    if any(map(is_absent, findings.problems)):
         print("`gears download` with the same flags fetches missing files. So does a run, if it has a network.")
     return FAILED
 
@@ -76,7 +80,9 @@ def _examine(arguments: argparse.Namespace, findings: _Findings) -> None:
         return
     settings = options.settings_for(spec, arguments)
     diagnoser: Diagnoser | None = chosen["diagnoser"]
-    if device := check("device", lambda: loading.choose_device(arguments.device, spec, settings), _device):
+    if device := check(
+        "device", lambda: loading.choose_device(arguments.device, spec, settings), partial(_device, spec)
+    ):
         check("kernels", lambda: loading.choose_kernels(spec, device, arguments.speed, chosen["tuning"]), _kernels)
         if not diagnoser and wants_diagnoser(spec, settings, arguments.mllm_model):
             diagnoser = loading.default_diagnoser(spec, device, None, arguments.mllm_model)
@@ -89,7 +95,7 @@ def _examine(arguments: argparse.Namespace, findings: _Findings) -> None:
         check("lora", lambda: ", ".join(lora.record["file"] for lora in read_loras(spec, arguments.lora)))
 
 
-def _device(device: torch.device) -> str:
+def _device(spec: ModelSpec, device: torch.device) -> str:
     import torch
 
     from gears_engine.loading import default_dtype
@@ -98,7 +104,7 @@ def _device(device: torch.device) -> str:
     if device.type == "cuda":
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device))
         where += f", {torch.cuda.get_device_name(device)}, {free:.1f} of {total:.1f} GiB free"
-    return f"{where}, in {str(default_dtype(device)).removeprefix('torch.')}"
+    return f"{where}, in {str(default_dtype(device, spec)).removeprefix('torch.')}"
 
 
 def _kernels(found: tuple[Ops, Tuning]) -> str:
