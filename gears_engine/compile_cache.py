@@ -54,7 +54,7 @@ def _is_whole(path: Path) -> bool:
             return True
         with path.open("rb") as file:
             magic, segments, sections, *sizes = struct.unpack("<5s27x2Q6x4H", file.read(62))
-        # A 64-bit ELF file ends with its table of segments or of sections. Our own entries have a checksum instead.
+        # A 64-bit ELF file ends with its table of segments or of sections. Other formats are not judged.
         end = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
         return magic != b"\x7fELF\x02" or path.stat().st_size >= end
     except (ValueError, struct.error):
