@@ -124,8 +124,7 @@ def test_diagnoser_names_the_repair(fault, focus, added):
 
 def test_diagnoser_does_not_overrule_the_prompt():
     diagnosis = diagnose(clip(speed=0.1), "mq", PROMPT + " slowly")
-    assert diagnosis.prompt is None
-    assert diagnosis.reason
+    assert diagnosis.prompt == PROMPT + " slowly"
 
 
 def test_tokenizer_and_reward_read_prose_alike():

@@ -20,6 +20,4 @@ class MiniDiagnoser(Diagnoser):
         }
         asked = named(case.prompt)
         words = [word for (attribute, word), found in faults.items() if found and attribute not in asked]
-        if not words:
-            return Diagnosis(None, "found no fault that the prompt does not already address")
-        return Diagnosis(", ".join([case.prompt.rstrip(". "), *words]))
+        return Diagnosis(", ".join([case.prompt.rstrip(". "), *words]) if words else case.prompt)
