@@ -40,6 +40,13 @@ def _pixels_at_once(weight: Tensor) -> int:
     return 8 if len(weight) < 16 else 2
 
 
+def _conv3d(x: Tensor, weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...]) -> Tensor:
+    # For one small video, torch would choose its slowest CPU kernel.
+    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.mkldnn_convolution(x, weight, None, padding, stride, (1, 1, 1), 1)
+    return F.conv3d(x, weight, None, stride, padding)
+
+
 class CausalConv:
     """cuDNN has no fast kernel for 96 channels, but a pair of such pixels is one pixel of 192 in memory.
 
@@ -70,7 +77,7 @@ class CausalConv:
             padded[:_HISTORY].zero_()
         memory[self] = padded[-_HISTORY:].clone()
         source = padded.view(1, len(padded), height, -1, self._weight.shape[1]).movedim(-1, 1)
-        out = F.conv3d(source, self._weight, None, (1, 1, max(1, self._pixels // 2)), self._padding)
+        out = _conv3d(source, self._weight, (1, 1, max(1, self._pixels // 2)), self._padding)
         return out.movedim(1, -1).contiguous().view(frames, height, width, -1)
 
 
