@@ -179,7 +179,7 @@ class Tuning:
     """One switch per optimisation. They change speed and rounding, never the method."""
 
     attention: str = "auto"
-    """flash-attn-3, hopper, cudnn, flash-attn-2, xformers or sdpa. By default the first of these that works."""
+    """hopper, flash-attn-3, cudnn, flash-attn-2, xformers or sdpa. By default the first of these that works."""
     max_batch: int | None = None
     """Candidates per step. By default as many as fill the GPU, and one on a CPU."""
     fused_kernels: bool = True

@@ -144,7 +144,7 @@ def test_shards_split_the_items_and_keep_them_when_prompts_are_added_or_reordere
 def test_a_missing_ray_is_named_before_anything_is_written(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert main(["generate", "a", "--gpus=2", f"--out={tmp_path / 'run'}"]) == 2
-    assert "gears-engine[ray]" in capsys.readouterr().err
+    assert ".[ray]" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
 
 

@@ -42,7 +42,7 @@ def hub(tiny_wan, tmp_path, monkeypatch):
     models = {
         "tiny/wan": tiny_wan,
         videoalign.DEFAULT_SOURCE: reward,
-        **dict.fromkeys(local._MODELS, tmp_path / "mllm"),
+        **dict.fromkeys(local.MODELS, tmp_path / "mllm"),
     }
     server = HubServer({**models, "tiny/base": reward / "base"}, {})
     for name, text in (("REWARD_TEMPLATE", template.read_text()), ("WAN_NEGATIVE_PROMPT", "dull")):

@@ -34,7 +34,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--speed", default="exact", choices=SPEEDS, help="16-bit arithmetic (exact), or 8-bit (fast)")
     group.add_argument("--device", help="cuda, cuda:N or cpu (a GPU if there is one)")
     group.add_argument(
-        "--attention", default="auto", help="flash-attn-3, hopper, cudnn, flash-attn-2, xformers or sdpa (the best)"
+        "--attention", default="auto", help="hopper, flash-attn-3, cudnn, flash-attn-2, xformers or sdpa (the best)"
     )
     group.add_argument("--max-batch", type=int, metavar="N", help="candidates per step (as many as fill the GPU)")
 

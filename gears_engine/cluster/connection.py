@@ -29,7 +29,7 @@ def require_ray(address: str | None = None) -> None:
     """Check that Ray is installed and that something answers at `address`, which Ray would retry for minutes."""
     if importlib.util.find_spec("ray") is None:
         raise InputError(
-            '--gpus and --ray-address need Ray: pip install "gears-engine[ray]". --shard I/N works without it'
+            '--gpus and --ray-address need Ray: pip install ".[ray]" in a clone. --shard I/N works without it'
         )
     if address in (None, "auto"):
         return

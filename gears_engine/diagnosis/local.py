@@ -20,7 +20,7 @@ from gears_engine.errors import EndpointError
 logger = logging.getLogger(__name__)
 
 # Best first, with the bytes of their 16-bit weights, rounded up.
-_MODELS = {
+MODELS = {
     "Qwen/Qwen3.5-9B": 19.4e9,
     "Qwen/Qwen3.5-4B": 9.4e9,
     "Qwen/Qwen3.5-2B": 4.6e9,
@@ -33,11 +33,11 @@ _LONGEST_LINE = 2**24
 
 def choose_model(spare_bytes: float) -> str:
     """The best model that fits in `spare_bytes` of device memory, or the smallest if none does."""
-    return next((model for model in _MODELS if _fits(model, spare_bytes)), [*_MODELS][-1])
+    return next((model for model in MODELS if _fits(model, spare_bytes)), [*MODELS][-1])
 
 
 def _fits(model: str, spare_bytes: float) -> bool:
-    return _MODELS[model] + _WORKING_BYTES <= spare_bytes
+    return MODELS[model] + _WORKING_BYTES <= spare_bytes
 
 
 class LocalDiagnoser(Rewriter):

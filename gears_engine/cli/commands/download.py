@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings, given = options.settings_for(spec, arguments), options.engine_from(arguments)["diagnoser"]
 
     from gears_engine.cli.assets import needed
-    from gears_engine.diagnosis.local import _MODELS
+    from gears_engine.diagnosis.local import MODELS
     from gears_engine.engine import wants_diagnoser
 
     diagnosers = []
@@ -26,10 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.mllm_model:
             diagnosers = [arguments.mllm_model]
         elif spec.name != "mini":
-            diagnosers = list(_MODELS)
+            diagnosers = list(MODELS)
             say(
-                f"A run chooses its diagnoser by the memory of its GPU, so all {len(_MODELS)} are fetched "
-                f"({sum(_MODELS.values()) / 1e9:.0f} GB). --mllm-model, here and in the run, names just one."
+                f"A run chooses its diagnoser by the memory of its GPU, so all {len(MODELS)} are fetched "
+                f"({sum(MODELS.values()) / 1e9:.0f} GB). --mllm-model, here and in the run, names just one."
             )
     status = 0
     for title, fetch in needed(spec, settings, arguments, diagnosers):
