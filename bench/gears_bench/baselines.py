@@ -111,10 +111,7 @@ def _tuned_transformer(stock: Any, fp8: bool) -> Any:
         if fp8:
             from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-            # torchao's inductor settings would stay in force for whatever this process times next.
-            quantize_(
-                blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
-            )
+            quantize_(blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
         for block in blocks:
             block.compile(fullgraph=True, dynamic=False)
     return transformer

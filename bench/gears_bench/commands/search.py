@@ -116,13 +116,14 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
         with workload.engine(tuning, speed) as engine:
             engine.generate(*workload.items(1), method="base", steps=1)
             record(label, timing.time_engine(workload, engine, arguments.searches))
+    if "ablation" in parts:
+        figures["ablation"] = timing.ablation(workload)
+        output.save(figures, arguments)
+    # Last, because torchao turns on inductor's autotuning for the whole process.
     for name in BASELINES:
         if name in parts and (name == "stock" or workload.device.type == "cuda"):
             workload.release_memory()
             record(name, timing.time_baseline(workload, name, arguments.searches, name not in arguments.quick))
-    if "ablation" in parts:
-        figures["ablation"] = timing.ablation(workload)
-        output.save(figures, arguments)
     if "startup" in parts:
         workload.release_memory()
         figures["startup"].update(_start_again(arguments))
