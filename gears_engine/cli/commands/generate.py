@@ -171,9 +171,9 @@ def _print_plan(items: list[Item], spec: ModelSpec, settings: Settings, cost: Co
         listed = [{name: value for name, value in vars(item).items() if value is not None} for item in items]
         print(json.dumps({"model": spec.name, "settings": asdict(settings), **each, "items": listed}))
         return
-    print(f"{'model':16} {spec.name}")
+    print(f"{'model':17} {spec.name}")
     for name, value in asdict(settings).items():
-        print(f"{name:16} {'(the default)' if value is None else options.shown(name, value)}")
+        print(f"{name:17} {'(the default)' if value is None else options.shown(name, value)}")
     for label, count in (("Each item", 1), (f"All {len(items):,}", len(items))):
         print(
             f"{label}: {count * cost.nfe:,} NFE, {count * pflops:,.4g} PFLOPs, {count * cost.decodes:,} decodes, "
