@@ -1,6 +1,7 @@
 """Whole rollouts and decodes against the stock diffusers pipeline."""
 
 import asyncio
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -102,6 +103,25 @@ def test_the_delivered_frames_match_diffusers(open_engine, pipeline, monkeypatch
     theirs = 255 * stock(pipeline, Context(None, Item("a koala"), engine.settings), "sde", "np")[0]
     assert theirs.std() > 20
     assert np.abs(ours - theirs).max() < 0.55
+
+
+def test_a_decode_that_runs_out_of_memory_is_repeated_in_smaller_chunks(open_engine, pipeline, monkeypatch):
+    decode_chunk, failed_attempts = vae.Decoder._decode_chunk, []
+
+    def with_little_memory(decoder, latent, memory):
+        frames = decode_chunk(decoder, latent, memory)
+        if len(latent) > 1:
+            failed_attempts.append(weakref.ref(frames))
+            raise torch.OutOfMemoryError
+        assert failed_attempts[0]() is None
+        return frames
+
+    monkeypatch.setattr(vae.Decoder, "_decode_chunk", with_little_memory)
+    engine = open_engine(method="base")
+    theirs = 255 * stock(pipeline, Context(None, Item("a koala"), engine.settings), "sde", "np")[0]
+    for _ in range(2):
+        assert np.abs(engine.generate("a koala").video - theirs).max() < 0.55
+    assert len(failed_attempts) == 1
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ which writes straight into the next convolution's input, behind the two frames t
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gears_kernels.selection import Ops
+
+log = logging.getLogger(__name__)
 
 _CHUNK_PIXELS = 5_000_000
 """Output pixels decoded at once: three latent frames at 832x480, in about 5 GiB."""
@@ -185,11 +188,23 @@ class Decoder:
             self._layers += [Upsample(upsampler, dtype, ops) for upsampler in block.upsamplers or ()]
         self._layers.append(NormConv(decoder.norm_out, decoder.conv_out, dtype, ops))
         self._growth = 4 ** (len(decoder.up_blocks) - 1) * 2 ** sum(vae.config.temperal_downsample)
+        self._chunk_pixels = _CHUNK_PIXELS
 
     def __call__(self, latent: Tensor) -> Tensor:
         """Decode a normalised latent, [frames, height, width, channels], to fp32 frames that are not yet clamped."""
         latent = F.linear(latent, *self._latent_in).to(self._dtype)
-        per_chunk = max(1, _CHUNK_PIXELS // (latent.shape[1] * latent.shape[2] * self._growth))
+        per_chunk = max(1, self._chunk_pixels // (latent.shape[1] * latent.shape[2] * self._growth))
+        try:
+            return self._decode(latent, per_chunk)
+        except torch.OutOfMemoryError:
+            if per_chunk == 1:
+                raise
+        # Outside the handler, whose traceback keeps the failed attempt's tensors alive.
+        log.warning("The decoder ran out of memory, and now takes one latent frame at a time")
+        self._chunk_pixels = 1
+        return self._decode(latent, 1)
+
+    def _decode(self, latent: Tensor, per_chunk: int) -> Tensor:
         memory: Memory = {}
         return torch.cat([self._decode_chunk(chunk, memory) for chunk in latent.split(per_chunk)])
 
