@@ -248,8 +248,7 @@ def _as_item(prompt: str | Item, seed: int) -> Item:
 
 
 def _with_negative_prompt(settings: Settings) -> Settings:
-    needed = settings.negative_prompt is None and settings.branches > 1
-    return replace(settings, negative_prompt=wan_negative_prompt()) if needed else settings
+    return replace(settings, negative_prompt=wan_negative_prompt()) if settings.lacks_negative_prompt else settings
 
 
 def _environment(

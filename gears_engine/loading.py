@@ -76,6 +76,10 @@ def build_backbone(spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) 
     return kind(spec, modules, ops, tuning)
 
 
+def default_reward(spec: ModelSpec) -> str:
+    return "mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE
+
+
 def default_diagnoser(spec: ModelSpec, device: torch.device, url: str | None, model: str | None) -> Diagnoser:
     if url:
         return ChatDiagnoser(url, model)
@@ -125,7 +129,7 @@ def locate_models(
     adapters = read_loras(spec, loras)
     ops, tuning = choose_kernels(spec, device, speed, tuning)
     if reward is None:
-        reward = "mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE
+        reward = default_reward(spec)
     scorer: Reward | videoalign.VideoAlignFiles
     if reward == "mini":
         scorer = MiniReward()

@@ -162,6 +162,10 @@ class Settings:
         """Transformer passes per solver step."""
         return 1 if self.guidance == 1 else 2
 
+    @property
+    def lacks_negative_prompt(self) -> bool:
+        return self.negative_prompt is None and self.branches > 1
+
     def changed(self, **changes: Any) -> Settings:
         """A copy with `changes`, of which those that are None are left out."""
         known = [setting.name for setting in OPTIONS]

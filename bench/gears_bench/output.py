@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gears_engine.files import replacing
+from gears_engine.files import write_whole
 
 Figures = dict[str, Any]
 
@@ -18,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def save(figures: Figures, arguments: argparse.Namespace) -> None:
     if arguments.save:
-        with replacing(arguments.save) as temporary:
-            temporary.write_text(json.dumps(_rounded(figures), indent=1) + "\n", encoding="utf-8")
+        write_whole(arguments.save, json.dumps(_rounded(figures), indent=1).encode() + b"\n")
 
 
 def show(figures: Figures, arguments: argparse.Namespace) -> None:

@@ -30,9 +30,9 @@ def needed(
     def negative_prompt() -> str:
         return f"{len(assets.wan_negative_prompt())} characters"
 
-    if settings.negative_prompt is None and settings.branches > 1:
+    if settings.lacks_negative_prompt:
         yield "negative prompt", negative_prompt
-    reward = arguments.reward or ("mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE)
+    reward = arguments.reward or loading.default_reward(spec)
     if reward != "mini":
         template = Path(arguments.reward_template) if arguments.reward_template else None
         yield "reward and template", lambda: videoalign.locate_videoalign(reward, template).checkpoint

@@ -17,6 +17,7 @@ from gears_engine.models import layouts
 from gears_engine.models.catalog import ModelSpec
 from gears_engine.models.hub import fetch
 from gears_engine.models.lora import Lora, merged, parse_entry, read_lora
+from gears_engine.models.tokenizer import load_tokenizer
 from gears_engine.models.wan import original
 from gears_engine.models.weights import Stored, load_strict, read_tensors
 
@@ -67,7 +68,7 @@ def read_loras(spec: ModelSpec, entries: Sequence[str]) -> list[Lora]:
 def load_modules(
     spec: ModelSpec, folder: Path, device: torch.device, dtype: torch.dtype, loras: Sequence[Lora] = ()
 ) -> Modules:
-    tokenizer = _load_tokenizer(folder / (layouts.ORIGINAL_TOKENIZER if spec.original_layout else "tokenizer"))
+    tokenizer = load_tokenizer(folder / (layouts.ORIGINAL_TOKENIZER if spec.original_layout else "tokenizer"))
 
     def load(part: str) -> Any:
         source, config, tensors = (original.read_part if spec.original_layout else _read_part)(folder, part)
@@ -82,15 +83,6 @@ def load_modules(
     if len(tokenizer) > (rows := modules.text_encoder.config.vocab_size):
         raise CheckpointError(f"the tokenizer in {folder} has {len(tokenizer)} tokens, but the encoder only {rows}")
     return modules
-
-
-def _load_tokenizer(folder: Path) -> Any:
-    if not folder.is_dir():  # transformers would take the name for a hub id.
-        raise CheckpointError(f"the tokenizer's folder, {folder}, is missing")
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder)
-    except Exception as error:  # The tokenizer libraries raise plain Exceptions, among others.
-        raise CheckpointError(f"cannot read the tokenizer in {folder}: {error}") from error
 
 
 def _read_part(folder: Path, part: str) -> Stored:

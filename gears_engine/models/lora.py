@@ -117,9 +117,13 @@ def read_lora(path: Path, scale: float, shapes: Mapping[str, torch.Size]) -> Lor
     }
     if found_faults := [f"tensors that {fault}: {listing(names)}" for fault, names in faults.items() if names]:
         raise CheckpointError(f"the LoRA {path} has " + "; and ".join(found_faults))
+    return Lora({"file": str(path.resolve()), **identity(path, scale)}, dict(changes))
+
+
+def identity(path: Path, scale: float) -> dict[str, Any]:
+    """By content, because training writes one checkpoint after another under the same name."""
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return Lora({"file": str(path.resolve()), "sha256": digest, "scale": scale}, dict(changes))
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "scale": scale}
 
 
 def merged(loras: Sequence[Lora], name: str, tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gears_engine.files import cache_folder, replacing
+from gears_engine.files import cache_folder, write_whole
 from gears_engine.models.arithmetic import Arithmetic, Stream, Tokens
 from gears_engine.models.backbone import Backbone
 from gears_engine.settings import Settings
@@ -78,8 +78,8 @@ def use_8_bits_where_safe(backbone: Backbone, settings: Settings) -> dict[str, A
     except (OSError, ValueError):
         log.info("Checking which layers of this checkpoint can run in 8 bits")
         errors = _measure(backbone, settings)
-        with contextlib.suppress(OSError), replacing(path) as temporary:  # A read-only home only costs time.
-            temporary.write_text(json.dumps(errors))
+        with contextlib.suppress(OSError):  # A read-only home only costs time.
+            write_whole(path, json.dumps(errors).encode())
 
     kept = {part: [i for i, error in enumerate(errors[part]) if error > BUDGETS[part]] for part in errors}
     backbone.set_arithmetic(

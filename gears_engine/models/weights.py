@@ -33,7 +33,7 @@ def read_file(path: Path) -> dict[str, torch.Tensor]:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise CheckpointError(f"cannot read {path}: {cause}") from error
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
-        raise CheckpointError(f"{path} holds something other than named tensors")
+        raise CheckpointError(f"{path} is not a flat dictionary: it holds something other than named tensors")
     return dict(state)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import hashlib
 import json
 import re
 from dataclasses import asdict
@@ -156,12 +155,9 @@ def _identity(arguments: argparse.Namespace, spec: ModelSpec, settings: Settings
 
 
 def _lora_identity(entry: str) -> dict[str, Any]:
-    """By content, because training writes one checkpoint after another under the same name."""
-    from gears_engine.models.lora import parse_entry
+    from gears_engine.models.lora import identity, parse_entry
 
-    path, scale = parse_entry(entry)
-    with path.open("rb") as file:
-        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "scale": scale}
+    return identity(*parse_entry(entry))
 
 
 def _print_plan(items: list[Item], spec: ModelSpec, settings: Settings, cost: Cost, as_json: bool) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from gears_engine.models.tokenizer import load_tokenizer
 from gears_engine.models.videoalign.config import RewardConfig
 from gears_engine.models.videoalign.files import VideoAlignFiles, locate_videoalign
 from gears_engine.models.videoalign.frames import fitted_size, frame_indices, sample_frames
 from gears_engine.models.videoalign.network import KEEP_FP32, Network, read_base_config
 from gears_engine.models.videoalign.state import read_state
-from gears_engine.models.videoalign.tokens import Conversation, load_tokenizer
+from gears_engine.models.videoalign.tokens import Conversation
 from gears_engine.models.weights import load_strict
 from gears_engine.types import Geometry
 

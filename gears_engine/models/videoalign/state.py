@@ -1,6 +1,5 @@
 """Turns a checkpoint of either layout and either key naming into plain tensors under `Network`'s names."""
 
-import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from gears_engine.errors import CheckpointError
 from gears_engine.files import read_json
 from gears_engine.models.videoalign.files import WHOLE_MODEL, VideoAlignFiles
-from gears_engine.models.weights import listing, read_tensors
+from gears_engine.models.weights import listing, read_file, read_tensors
 
 Tensors = dict[str, torch.Tensor]
 
@@ -28,7 +27,7 @@ def read_state(files: VideoAlignFiles, vocabulary: int, device: torch.device, dt
     """Weights with a LoRA pair come back merged, on `device`. The others are still memory-mapped."""
     folder = files.checkpoint
     if files.is_adapter:
-        stored = _read_pth(folder / "non_lora_state_dict.pth") | read_tensors(folder, "adapter_model")
+        stored = read_file(folder / "non_lora_state_dict.pth") | read_tensors(folder, "adapter_model")
         state = _renamed(read_tensors(files.base, "model"), files.base)
         if _EMBEDDING in state:  # Training cut the base's spare rows off at the tokenizer's size.
             state[_EMBEDDING] = state[_EMBEDDING][:vocabulary]
@@ -36,7 +35,7 @@ def read_state(files: VideoAlignFiles, vocabulary: int, device: torch.device, dt
         suffixes = tuple(f".{_rename(target)}.weight" for target in targets)
         adapted = {name.removesuffix(".weight") for name in state if f".{name}".endswith(suffixes)}
     else:
-        stored, state, adapted = _read_pth(folder / WHOLE_MODEL), {}, set()
+        stored, state, adapted = read_file(folder / WHOLE_MODEL), {}, set()
     adapted |= {_rename(name[: mark.start()]) for name in stored if (mark := _LORA_MARK.search(name))}
     state |= _renamed(stored, folder)
 
@@ -56,16 +55,6 @@ def read_state(files: VideoAlignFiles, vocabulary: int, device: torch.device, dt
         weight, down, up = (tensor.to(device).float() for tensor in (weight, down, up))
         state[f"{module}.weight"] = torch.addmm(weight, up, down, alpha=files.config.lora_scale).to(dtype)
     return {name: tensor for name, tensor in state.items() if name != "lm_head.weight"}
-
-
-def _read_pth(path: Path) -> Tensors:
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-        raise CheckpointError(f"cannot read {path}: {str(error).splitlines()[0]}") from error
-    if not isinstance(stored, dict) or not all(isinstance(value, torch.Tensor) for value in stored.values()):
-        raise CheckpointError(f"{path} is not a flat dictionary of tensors")
-    return stored
 
 
 def _rename(name: str) -> str:

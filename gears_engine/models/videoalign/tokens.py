@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
@@ -17,15 +16,6 @@ if TYPE_CHECKING:
 
 VIDEO_TOKEN = "<|video_pad|>"
 REWARD_TOKENS = tuple(f"<|{name}_reward|>" for name in DIMENSIONS)
-
-
-def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise CheckpointError(f"cannot read the tokenizer in {folder}: {error}") from error
 
 
 class Conversation:
