@@ -4,54 +4,16 @@ Rows are ordered by guidance branch, then by candidate.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gears_engine.models.arithmetic import Arithmetic, Stream, apply
 from gears_engine.models.catalog import TEXT_TOKENS
-from gears_engine.models.wan.transformer import Block, Text, Transformer
+from gears_engine.models.wan.block import TextRows, before_text, from_text
+from gears_engine.models.wan.transformer import Text, Transformer
 from gears_engine.settings import Tuning
-from gears_kernels.linear import Layer
 from gears_kernels.text_attention import FOLDED_KEYS
-
-
-class _TextRows(NamedTuple):
-    logit_bias: Tensor
-    counts: Tensor
-    slots: Tensor
-    folded_slots: Tensor
-
-
-def _before_text(
-    way: Arithmetic, block: Block, stream: Stream, time: Tensor, rope: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    """Self-attention and the text query: the part of a block that no prompt enters. It updates `stream.x` in place."""
-    shift, scale, gate = (block.modulation[:3] + time[:, :3]).unbind(1)
-    attended = way.attend(way.norm(stream, scale, shift, eps), block.qkv, block.qk_norm, rope, eps)
-    stream = way.add_linear(stream.x, gate, attended, block.attention_out)
-    return way.linear(way.norm(stream, block.text_norm[0], block.text_norm[1], eps), block.text_query, parts=1)
-
-
-def _from_text(
-    way: Arithmetic,
-    block: Block,
-    x: Tensor,
-    query: tuple[Tensor, ...],
-    time: Tensor,
-    store: Tensor,
-    folded: Tensor,
-    text: _TextRows,
-    eps: float,
-) -> Stream:
-    """Cross-attention and the feed-forward."""
-    shift, scale, gate = (block.modulation[3:] + time[:, 3:]).unbind(1)
-    shares, mixed = way.ops.text_attention(
-        *query, store, text.logit_bias, text.counts, text.slots, len(text.folded_slots), eps
-    )
-    stream = way.add_by_rows(x, [(shares, Layer(folded[text.folded_slots], None)), (mixed, block.text_out)])
-    return way.add_feed_forward(x, gate, way.norm(stream, scale, shift, eps), block.up, block.down)
 
 
 class WanDenoiser:
@@ -78,10 +40,10 @@ class WanDenoiser:
         self._counts = like.new_ones(slots * branches, dtype=torch.long)
         self._held: list[Text | None] = [None] * (slots * branches)
 
-        self._before_text, self._from_text = _before_text, _from_text
+        self._before_text, self._from_text = before_text, from_text
         if tuning.compile:
-            self._before_text = torch.compile(_before_text, fullgraph=True)
-            self._from_text = torch.compile(_from_text, fullgraph=True)
+            self._before_text = torch.compile(before_text, fullgraph=True)
+            self._from_text = torch.compile(from_text, fullgraph=True)
 
     def assign(self, slot: int, texts: Sequence[Text]) -> bool:
         for place, text in enumerate(texts, slot * self._branches):
@@ -98,7 +60,7 @@ class WanDenoiser:
     def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable) -> Tensor:
         model, eps, branches = self._model, self._model.eps, self._branches
         places = torch.cat([slots * branches + branch for branch in range(branches)])
-        text = _TextRows(self._logit_bias, self._counts, places, slots[: len(slots) if variant else 0].clone())
+        text = TextRows(self._logit_bias, self._counts, places, slots[: len(slots) if variant else 0].clone())
 
         def per_branch(tensor: Tensor) -> Tensor:
             return torch.cat([tensor] * branches)
