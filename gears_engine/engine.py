@@ -27,7 +27,7 @@ from gears_engine.result import DEFAULT_SEED, Item, Journal, Result
 from gears_engine.runtime.executor import DeviceExecutor
 from gears_engine.search import Context, method_named
 from gears_engine.search.planning import fitted, planned_cost
-from gears_engine.settings import SPEEDS, Settings, Tuning
+from gears_engine.settings import Settings, Tuning, at_speed
 from gears_engine.types import Diagnoser, Reward
 
 log = logging.getLogger(__name__)
@@ -87,8 +87,7 @@ class Engine:
 
         Each `lora` is a `FILE[:SCALE]`.
         """
-        if speed not in SPEEDS:
-            raise InputError(f"speed must be one of {', '.join(SPEEDS)}, not {speed!r}")
+        settings = at_speed(speed, settings)
         if diagnoser is not None and not isinstance(diagnoser, Diagnoser):
             raise InputError(f"a diagnoser must be an instance of a subclass of Diagnoser, not {diagnoser!r}")
         spec = describe(os.fspath(model))
@@ -213,7 +212,8 @@ class Engine:
         started = time.perf_counter()
         journaled = None
         if journal:
-            context = item, settings, self.spec.source, *map(self.environment.get, ("speed", "revisions", "loras"))
+            made_with = map(self.environment.get, ("speed", "revisions", "loras"))
+            context = item, settings, self.spec.source, *made_with, *settings.savings.items()
             flops = self.spec.pass_flops(settings.geometry)
             journaled = JournaledExecutor(self.executor, journal, self._writer, flops, context)
         ctx = Context(journaled or self.executor, item, settings, priority)

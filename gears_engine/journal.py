@@ -53,7 +53,7 @@ class JournaledExecutor:
     async def rollout(self, rollout: Rollout) -> _Traced:
         parent, state = rollout.state or (None, None)
         key = self._key(replace(rollout, state=parent, priority=0))
-        passes = len(rollout.steps) * rollout.settings.branches
+        passes = sum(rollout.passes)
         if (kept := self._read(key, lambda entry: np.load(io.BytesIO(entry)))) is not None:
             return _Traced(key, await self._executor.restore(kept, passes))
 

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from gears_engine.errors import InputError
 from gears_engine.types import Geometry
 
-SPEEDS = ("exact", "fast")
+SPEEDS = ("exact", "fast", "turbo")
+TURBO: dict[str, Any] = {"skip_steps": 4, "reuse_guidance": 0.84}
+"""The savings that `turbo` adds to `fast`, unless they are set otherwise."""
 MAX_SIDE = 2048
 MAX_FRAMES = 401
 MAX_POPULATION = 256
@@ -61,6 +63,11 @@ def _text(value: Any) -> str:
 
 def _setting(default: Any, parse: Parser, summary: str) -> Any:
     return field(default=default, metadata={"parse": parse, "summary": summary})
+
+
+def _saving(default: Any, parse: Parser, summary: str) -> Any:
+    """A switch that skips work. Journals are keyed by the repr, which one that is off must leave as it is."""
+    return field(default=default, repr=False, metadata={"parse": parse, "summary": summary})
 
 
 class Sizes(NamedTuple):
@@ -126,6 +133,12 @@ class Settings:
     )
     diagnosis: bool = _setting(True, _one_of(True, False), "rewrite a weak candidate's prompt before repairing it")
     keep_candidates: bool = _setting(False, _one_of(True, False), "keep every candidate's video, not only the winner's")
+    skip_steps: int = _saving(0, _number(int, 0, 1000), "steps in a row that may reuse the last clean estimate")
+    reuse_guidance: float = _saving(
+        0.0, _number(float, 0, 1), "noise level below which the guidance difference is reused"
+    )
+    lazy_tails: bool = _saving(False, _one_of(True, False), "gears: route drafts on estimates, and finish only elites")
+    early_gate: float = _saving(0.0, _number(float, 0, 1), "gears: noise level at which the gate drops drafts")
     schedule: str = "flow"
     """The noise schedule that the model was trained with. It comes from the model, and is not an option."""
 
@@ -163,6 +176,15 @@ class Settings:
         return 1 if self.guidance == 1 else 2
 
     @property
+    def reuses_guidance(self) -> bool:
+        return self.branches > 1 and self.reuse_guidance > 0
+
+    @property
+    def savings(self) -> dict[str, Any]:
+        """The switches that skip work and are on."""
+        return {option.name: value for option in OPTIONS if not option.repr and (value := getattr(self, option.name))}
+
+    @property
     def lacks_negative_prompt(self) -> bool:
         return self.negative_prompt is None and self.branches > 1
 
@@ -176,6 +198,14 @@ class Settings:
 
 
 OPTIONS = [setting for setting in fields(Settings) if setting.metadata]
+
+
+def at_speed(speed: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """`changes` to a model's settings, and those of the tier that they leave open."""
+    if speed not in SPEEDS:
+        raise InputError(f"speed must be one of {', '.join(SPEEDS)}, not {speed!r}")
+    defaults = TURBO if speed == "turbo" else {}
+    return {**changes, **{name: value for name, value in defaults.items() if changes.get(name) is None}}
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,23 @@
 A latent at level u is x = (1 - u) * clean + u * noise. Every sampler here takes a step of one form:
 
     m = p * x + q * prediction          x' = a * x + b * m + c * m_prev + d * z
+
+A step with q = 0 needs no prediction, and leaves m_prev as it is.
 """
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 _MA_SDE_CAP = 0.997
 """Equation 13 diverges at pure noise. Its authors cap the level inside the logarithm at this value."""
+_COMPUTED_SHARE, _LARGEST_DRIFT = 0.2, 0.08
+"""The first steps are never skipped, nor one whose level is this far below that of the estimate that it would reuse.
+
+On Wan's 50 steps these give the very schedules that MagCache publishes for Wan2.1, with no table to calibrate.
+"""
 
 
 class Step(NamedTuple):
@@ -89,9 +96,35 @@ class Schedule:
         """First-order steps without noise, from each of `stops` to the next."""
         return [self._step("ode", None, start, stop, 0) for start, stop in pairwise(stops)]
 
-    def steps(self, sampler: str, start: int, stop: int, eta: float = 0.0, history: bool = False) -> list[Step]:
-        """Steps `start` up to `stop`. With `history`, the first one may use the estimate of the step before."""
-        return [self._step(sampler, i - 1 if i > start or history else None, i, i + 1, eta) for i in range(start, stop)]
+    def steps(
+        self, sampler: str, start: int, stop: int, eta: float = 0.0, history: bool = False, skip: int = 0
+    ) -> list[Step]:
+        """Steps `start` up to `stop`. With `history`, the first one may use the estimate of the step before.
+
+        Up to `skip` in a row make no prediction, but never the first or the last.
+        """
+        steps: list[Step] = []
+        before = start - 1 if history else None
+        for computed, end in pairwise([*self._computed(start, stop, skip), stop]):
+            steps += self._stride(sampler, before, computed, end, eta)
+            before = computed
+        return steps
+
+    def _computed(self, start: int, stop: int, skip: int) -> Iterator[int]:
+        latest = start
+        for i in range(start, stop):
+            is_stale = i - latest > skip or self.levels[latest] - self.levels[i] > _LARGEST_DRIFT
+            if is_stale or i in (start, stop - 1) or i < _COMPUTED_SHARE * len(self):
+                yield (latest := i)
+
+    def _stride(self, sampler: str, before: int | None, start: int, stop: int, eta: float) -> list[Step]:
+        """Steps that share the first one's estimate. Each keeps its own noise, so a seed keeps its video."""
+        if stop == start + 1:
+            return [self._step(sampler, before, start, stop, eta)]
+        first, *later = (self._step(sampler, None, i, i + 1, eta) for i in range(start, stop))
+        # The first step takes the second-order term of the whole stride, ahead of the later ones' decay.
+        c = self._step(sampler, before, start, stop, eta).c / math.prod(step.a for step in later)
+        return [first._replace(b=first.b - c, c=c), *(step._replace(p=0.0, q=0.0, b=0.0, c=step.b) for step in later)]
 
     def _step(self, sampler: str, before: int | None, start: int, stop: int, eta: float) -> Step:
         u, to, earlier = self.levels[start], self.levels[stop], None if before is None else self.levels[before]

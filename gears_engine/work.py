@@ -1,7 +1,7 @@
 """What a search asks for, and the interface of whatever does it. Tensors pass through here unopened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from gears_engine.settings import Settings
@@ -29,6 +29,8 @@ class Rollout:
     settings: Settings
     priority: int
     """Lower runs sooner."""
+    passes: Sequence[int] = field(repr=False)
+    """Per step: one for each guidance branch; one if it reuses the last guidance difference; or none."""
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def test_a_pass_and_a_decode_read_no_values_on_the_host_so_a_graph_can_hold_them
     denoiser, (tokens, values) = backbone.denoiser(geometry, 1, 2), backbone.latent_shape(geometry)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         latents, index = torch.empty(1, tokens * values), torch.empty(1, dtype=torch.long)
-        assert backbone.decode(denoiser(latents, index, index, None)[0], geometry).shape == (9, 32, 48, 3)
+        assert backbone.decode(denoiser(latents, index, index, None, 2)[0], geometry).shape == (9, 32, 48, 3)
 
 
 def test_fp16_loading_keeps_in_fp32_what_transformers_does(folder):

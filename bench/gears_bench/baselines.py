@@ -42,7 +42,8 @@ class Baseline(IdleExecutor):
         shape = 1, self._model.transformer.config.in_channels, frames, 2 * rows, 2 * columns
         return torch.randn(shape, device=self._device, generator=generator)
 
-    def predict(self, x: Tensor, timestep: int, texts: list[Tensor], guidance: float) -> Tensor:
+    def predict(self, x: Tensor, timestep: int, texts: list[Tensor]) -> Tensor:
+        """One row for each of `texts`."""
         dtype = self._model.transformer.proj_out.weight.dtype
         batches = [torch.cat(texts)] if self._batch_branches else texts
         outputs = [
@@ -53,8 +54,7 @@ class Baseline(IdleExecutor):
             )
             for text in batches
         ]
-        branches = torch.cat(outputs).float()
-        return torch.lerp(branches[-1:], branches[:1], guidance)
+        return torch.cat(outputs).float()
 
     def decode(self, latent: Tensor) -> Tensor:
         return self._model.decode(latent)[0].movedim(0, -1).float()
@@ -65,8 +65,13 @@ class Baseline(IdleExecutor):
         for keep, std, key in rollout.noisings:
             x = keep * x + std * self.noise(key, settings)
         texts = [self.embed(prompt) for prompt in (rollout.prompt, settings.negative_prompt)[: settings.branches]]
-        for step in rollout.steps:
-            estimate = step.p * x + step.q * self.predict(x, step.timestep, texts, settings.guidance)
+        for step, passes in zip(rollout.steps, rollout.passes, strict=True):
+            estimate = previous
+            if passes:
+                branches = self.predict(x, step.timestep, texts[:passes])
+                if passes == len(texts):
+                    difference = branches[:1] - branches[-1:]
+                estimate = step.p * x + step.q * (branches[:1] + (settings.guidance - 1) * difference)
             x = step.a * x + step.b * estimate + step.c * previous + step.d * torch.randn_like(x)
             previous = estimate
         return x, previous

@@ -5,7 +5,7 @@ from typing import Any
 
 from gears_engine.errors import InputError
 from gears_engine.models.catalog import ModelSpec
-from gears_engine.settings import OPTIONS, SPEEDS, Settings, Tuning
+from gears_engine.settings import OPTIONS, SPEEDS, TURBO, Settings, Tuning, at_speed
 
 
 def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> None:
@@ -15,9 +15,16 @@ def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> No
         help=f"wan-1.3b, wan-14b, vace-1.3b, cogvideox-2b, mini, a folder or a hub id ({model})",
     )
     group = parser.add_argument_group("search", "Defaults are Wan's. --dry-run shows those of another model.")
+    savings = parser.add_argument_group("skipping work", "These go with any --speed. 0 turns one off.")
     for setting in OPTIONS:
         flag, summary, default = setting.name.replace("_", "-"), setting.metadata["summary"], setting.default
-        if default is True:
+        if not setting.repr:
+            summary += (
+                f" ({shown(setting.name, TURBO[setting.name])} in turbo, else off)" if setting.name in TURBO else ""
+            )
+            action = argparse.BooleanOptionalAction if default is False else "store"
+            savings.add_argument(f"--{flag}", action=action, help=summary)
+        elif default is True:
             group.add_argument(
                 f"--no-{flag}", dest=setting.name, action="store_false", default=None, help=f"do not {summary}"
             )
@@ -31,7 +38,12 @@ def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> No
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("device")
-    group.add_argument("--speed", default="exact", choices=SPEEDS, help="16-bit arithmetic (exact), or 8-bit (fast)")
+    group.add_argument(
+        "--speed",
+        default="exact",
+        choices=SPEEDS,
+        help="16 bits (exact), 8 bits (fast), or fast with work skipped (turbo)",
+    )
     group.add_argument("--device", help="cuda, cuda:N or cpu (a GPU if there is one)")
     group.add_argument(
         "--attention", default="auto", help="hopper, flash-attn-3, cudnn, flash-attn-2, xformers or sdpa (the best)"
@@ -76,7 +88,7 @@ def settings_for(spec: ModelSpec, arguments: argparse.Namespace) -> Settings:
     """The settings that an engine opened with these flags would have."""
     from gears_engine.search.planning import fitted
 
-    return fitted(spec.settings(**settings_from(arguments)))
+    return fitted(spec.settings(**at_speed(arguments.speed, settings_from(arguments))))
 
 
 def engine_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -20,8 +20,8 @@ class Denoiser(Protocol):
     def assign(self, slot: int, texts: Sequence[Any]) -> Hashable:
         """Give `slot` one encoded prompt per guidance branch, and return its variant."""
 
-    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable) -> Tensor:
-        """Predict [branches, rows, size] from fp32 [rows, size], without waiting for the GPU."""
+    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
+        """Predict the first `branches`, as [branches, rows, size], from fp32 [rows, size], without waiting for the GPU."""
 
 
 class Backbone(Protocol):

@@ -109,7 +109,7 @@ def _measure(backbone: Backbone, settings: Settings) -> Errors:
     )
     x = torch.randn(1, size, generator=torch.Generator().manual_seed(0)).to(backbone.device)
     for step in SCHEDULES[settings.schedule](_STEPS, 1).jumps(range(_STEPS + 1)):
-        wanted, unwanted = denoiser(x, slot + step.timestep, slot, variant).float()
+        wanted, unwanted = denoiser(x, slot + step.timestep, slot, variant, 2).float()
         x = step.a * x + step.b * (step.p * x + step.q * unwanted.lerp(wanted, 3))
     return {part: [round(block.worst[part], 4) for block in blocks] for part in sorted(backbone.ops.eight_bit)}
 

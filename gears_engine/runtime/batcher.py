@@ -20,6 +20,11 @@ class Row:
     variant: Hashable = None
     done: int = 0
 
+    @property
+    def passes(self) -> int:
+        """Of its next step."""
+        return self.rollout.passes[self.done]
+
 
 def batch_sizes(slots: int) -> list[int]:
     """The sizes that a step can have. Each costs a CUDA graph, so they thin out above eight."""
@@ -54,7 +59,12 @@ class Batcher:
                 yield row
 
     def next_batch(self) -> list[Row]:
-        """The most urgent row and as many of its variant as make a whole size. A batch is never padded."""
+        """The most urgent row and as many of its kind as make a whole size. A batch is never padded.
+
+        Rows that skip their next step go first, on their own.
+        """
         rows = sorted((row for row in self._running if not row.future.done()), key=lambda row: row.rollout.priority)
-        alike = [row for row in rows if row.variant == rows[0].variant]
+        if skipping := [row for row in rows if not row.passes]:
+            return skipping
+        alike = [row for row in rows if (row.variant, row.passes) == (rows[0].variant, rows[0].passes)]
         return alike[: max((size for size in self.sizes if size <= len(alike)), default=0)]

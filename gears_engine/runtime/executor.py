@@ -32,7 +32,7 @@ Keep = Callable[[np.ndarray], None]
 
 @dataclass(eq=False)
 class _Lane:
-    """The rollouts that can share a pass: those of one geometry and number of guidance branches."""
+    """The rollouts that can share a pass: those of one geometry and kind of guidance."""
 
     runner: Runner
     batcher: Batcher
@@ -122,14 +122,14 @@ class DeviceExecutor:
                 torch.cuda.nvtx.range_end(nvtx_range)
 
     def _lane(self, settings: Settings) -> _Lane:
-        key = settings.geometry, settings.branches
+        key = settings.geometry, settings.branches, settings.reuses_guidance
         if key not in self._lanes:
             # Graphs hold memory, so of the idle lanes only the newest stays.
             for stale in [old for old, lane in self._lanes.items() if not lane.scheduled][:-1]:
                 del self._lanes[stale]
             slots, graphed = self.slots(settings), self._tuning.graphs
             with self.worker.timeline.stage("warm-up"):
-                runner = Runner(self.backbone, settings.geometry, slots, settings.branches, graphed)
+                runner = Runner(self.backbone, settings, slots, graphed)
             self._lanes[key] = _Lane(runner, Batcher(slots))
         return self._lanes[key]
 
@@ -156,9 +156,10 @@ class DeviceExecutor:
                 self.worker.fail(error, row.future)
         if batch := lane.batcher.next_batch():
             copies: list[tuple[Keep, Tensor]] = []
+            passes = sum(row.passes for row in batch)
 
             def finished() -> None:
-                self.on_passes(sum(len(row.tokens) for row in batch))
+                self.on_passes(passes)
                 for keep, copy in copies:
                     keep(copy.numpy())
 

@@ -13,14 +13,15 @@ from gears_engine.models.backbone import Backbone
 from gears_engine.models.transfer import upload
 from gears_engine.runtime.batcher import Row, batch_sizes
 from gears_engine.runtime.graphs import Graphs
-from gears_engine.types import Geometry
+from gears_engine.settings import Settings
 
 _RECOMPILE_LIMIT = 1024
 """Dynamo's limit of 8 is per function and process, which a few geometries or engines would use up."""
 
 
 class Runner:
-    def __init__(self, backbone: Backbone, geometry: Geometry, slots: int, branches: int, graphed: bool) -> None:
+    def __init__(self, backbone: Backbone, settings: Settings, slots: int, graphed: bool) -> None:
+        geometry, branches = settings.geometry, settings.branches
         self._backbone, self._geometry, self._device = backbone, geometry, backbone.device
         self._denoiser = backbone.denoiser(geometry, slots, branches)
         self._state = torch.zeros(slots, 2, math.prod(backbone.latent_shape(geometry)), device=self._device)
@@ -28,9 +29,11 @@ class Runner:
         self._index = torch.zeros(slots, 4, dtype=torch.long, device=self._device)
         self._coefficients = torch.zeros(slots, 7, device=self._device)
         self._clean = torch.zeros_like(self._state[0, 0])
+        self._differences = torch.zeros_like(self._state[:, 0]) if settings.reuses_guidance else None
+        """Per slot, the positive prediction minus the negative one, from the last step that ran both."""
 
         self.graphs = Graphs(graphed)
-        self._steps: dict[tuple[int, Hashable], Callable[[], Any]] = {}
+        self._steps: dict[tuple[int, Hashable, int], Callable[[], Any]] = {}
         self._warm_up(slots, branches)
         # One decode at a time keeps each video independent of the others. Small ones are all launch overhead; large
         # ones would tie up gigabytes in a graph's pool.
@@ -44,14 +47,15 @@ class Runner:
         self._index[:, 0] = torch.arange(slots, device=self._device)
         self._noise(0, 0.0, 1.0, 0)
         # Largest first, so that smaller graphs fit in the memory that it leaves in the pool.
-        for size, variant in itertools.product(reversed(batch_sizes(slots)), self._denoiser.variants):
-            step = functools.partial(self._step, size, variant)
+        passes = (branches,) if self._differences is None else (branches, 1)
+        for form in itertools.product(reversed(batch_sizes(slots)), self._denoiser.variants, passes):
+            step = functools.partial(self._step, *form)
             if self._device.type == "cuda":
                 with torch._dynamo.config.patch(
                     recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT
                 ):
                     step()
-            self._steps[size, variant] = self.graphs.prepare(step)
+            self._steps[form] = self.graphs.prepare(step)
         if self._device.type == "cuda":
             self._decode_clean()
 
@@ -70,7 +74,10 @@ class Runner:
             coefficients.append((row.rollout.settings.guidance, *weights))
         self._index[: len(rows)] = upload(index, torch.long, self._device)
         self._coefficients[: len(rows)] = upload(coefficients, torch.float32, self._device)
-        self._steps[len(rows), rows[0].variant]()
+        if rows[0].passes:
+            self._steps[len(rows), rows[0].variant, rows[0].passes]()
+        else:
+            self._backbone.ops.solver_step(self._state, None, self._index[: len(rows)], self._coefficients[: len(rows)])
 
     def state_of(self, row: Row) -> Tensor:
         return self._state[row.slot].clone()
@@ -86,9 +93,15 @@ class Runner:
         coefficients = upload([(0, 0, 0, keep, 0, 0, std)], torch.float32, self._device)
         self._backbone.ops.solver_step(self._state, None, index, coefficients)
 
-    def _step(self, size: int, variant: Hashable) -> None:
-        index = self._index[:size]
-        prediction = self._denoiser(self._state[index[:, 0], 0], index[:, 3], index[:, 0], variant)
+    def _step(self, size: int, variant: Hashable, branches: int) -> None:
+        index, slots = self._index[:size], self._index[:size, 0]
+        prediction = self._denoiser(self._state[slots, 0], index[:, 3], slots, variant, branches)
+        if self._differences is not None:
+            positive = prediction[0].float()
+            if branches > 1:
+                self._differences.index_copy_(0, slots, positive - prediction[1])
+            else:
+                prediction = torch.stack((positive, positive - self._differences[slots]))
         self._backbone.ops.solver_step(self._state, prediction, index, self._coefficients[:size])
 
     def _decode_clean(self) -> tuple[Tensor, Tensor]:

@@ -46,6 +46,8 @@ class Sample:
     candidate: Candidate
     latent: Latent = field(repr=False)
     frames: Frames = field(repr=False)
+    unfinished: Latent | None = field(default=None, repr=False)
+    """If the clean latent is only an estimate, the noisy one that it was taken from."""
 
     @property
     def valid(self) -> bool:
@@ -61,6 +63,7 @@ class Sample:
         """Give up the latent, which is on the device, and the frames, which are page-locked. The record stays."""
         if hasattr(self, "frames"):
             del self.latent, self.frames
+        self.unfinished = None
 
 
 Fitness = Callable[[Scores], float]
@@ -104,9 +107,10 @@ class Context:
         return Random(self._key(name, "choices"))
 
     async def rollout(self, latent: Latent, sampler: str = "sde", until: int | None = None) -> Latent:
-        """Denoise up to step `until`, by default to the end. Stopping on the way changes nothing."""
+        """Denoise up to step `until`, by default to the end. Unless work is skipped, stopping changes nothing."""
         stop = len(self.schedule) if until is None else until
-        steps = self.schedule.steps(sampler, latent.step, stop, self.settings.eta, latent.has_history)
+        eta, skip = self.settings.eta, self.settings.skip_steps
+        steps = self.schedule.steps(sampler, latent.step, stop, eta, latent.has_history, skip)
         return await self._take(latent, steps, stop)
 
     async def branch(self, latent: Latent, names: Iterable[str]) -> list[Latent]:
@@ -127,25 +131,46 @@ class Context:
         self, clean: Latent, name: str | None = None, parent: Sample | None = None, round: int = 0
     ) -> Sample:
         """Decode, and score against the original prompt. Values that are not finite make the sample invalid."""
-        name = name or clean.name
+        candidate = Candidate(name or clean.name, parent.candidate.id if parent else None, round, clean.prompt, None)
+        self.candidates.append(candidate)
+        return await self._score(clean, candidate)
+
+    async def draft(self, number: int, level: float = 0) -> Sample:
+        """A plain sample or, at a `level` above 0, the model's estimate of it there.
+
+        Draft `number` of a seed is the same video in every method.
+        """
+        clean, unfinished = await self._estimate(self.noise(f"c{number}"), level)
+        return _marked(await self.score(clean), unfinished)
+
+    async def refine(self, sample: Sample, level: float = 0) -> Sample:
+        """Take an estimated sample on to a lower `level`, by default to the end. The new scores replace its own."""
+        if sample.unfinished is None:
+            return sample
+        clean, unfinished = await self._estimate(sample.unfinished, level)
+        return _marked(await self._score(clean, sample.candidate), unfinished)
+
+    async def _estimate(self, latent: Latent, level: float) -> tuple[Latent, Latent | None]:
+        """A clean latent and, unless the schedule has ended, the noisy one from which to go on."""
+        end = len(self.schedule)
+        noisy = await self.rollout(latent, until=max(latent.step, self.schedule.nearest(level) + 1) if level else end)
+        if noisy.step == end:
+            return noisy, None
+        return await self._take(noisy, [Step(noisy.step, 0, p=0.0, q=0.0, a=0.0, b=0.0, c=1.0, d=0.0)], end), noisy
+
+    async def _score(self, clean: Latent, candidate: Candidate) -> Sample:
         self.cost.decodes += 1
         found = await self._executor.evaluate(clean.state, self.settings, self.prompt)
-        candidate = Candidate(name, parent.candidate.id if parent else None, round, clean.prompt, None)
         if found.fault or not all(map(math.isfinite, found.scores)):
-            candidate.route = "invalid"
-            self.fallbacks.append(Fallback("score", found.fault or "the reward is not finite", name))
+            candidate.scores, candidate.route = None, "invalid"
+            self.fallbacks.append(Fallback("score", found.fault or "the reward is not finite", candidate.id))
         else:
             vq, mq, ta = found.scores
             weighted = sum(w * score for w, score in zip(self.settings.reward_weights, found.scores, strict=True))
             candidate.scores = Scores(vq, mq, ta, weighted)
         if self.settings.keep_candidates:
             candidate.video = found.frames.copy()
-        self.candidates.append(candidate)
         return Sample(candidate, clean, found.frames)
-
-    async def draft(self, number: int) -> Sample:
-        """A plain sample. Draft `number` of a seed is the same video in every method."""
-        return await self.score(await self.rollout(self.noise(f"c{number}")))
 
     async def diagnose(self, sample: Sample, focus: Focus) -> str:
         """A prompt under which to repair `sample`: the diagnoser's, or its own if there is none."""
@@ -223,16 +248,22 @@ class Context:
     async def _take(self, latent: Latent, steps: Sequence[Step], stop: int) -> Latent:
         if not steps:
             return latent
-        self.cost.nfe += len(steps) * self.settings.branches
+        passes = [self._passes(step, is_first=i == 0) for i, step in enumerate(steps)]
+        self.cost.nfe += sum(passes)
         if self.cost.nfe > (self.settings.budget or math.inf):
             raise SearchError(f"{self.settings.method} asked for more than its budget of {self.settings.budget} NFE")
-        key = self._key(latent.name, "steps")
+        start, key = (latent.name, latent.state, latent.noisings), self._key(latent.name, "steps")
         state = await self._executor.rollout(
-            Rollout(
-                latent.name, latent.state, latent.noisings, steps, key, latent.prompt, self.settings, self._priority
-            )
+            Rollout(*start, steps, key, latent.prompt, self.settings, self._priority, passes)
         )
         return replace(latent, step=stop, state=state, has_history=True, noisings=())
+
+    def _passes(self, step: Step, is_first: bool) -> int:
+        """A rollout's first step runs every branch, so no guidance difference outlives its rollout."""
+        if not step.q:
+            return 0
+        reuses = not is_first and self.schedule.levels[step.number] < self.settings.reuse_guidance
+        return 1 if reuses else self.settings.branches
 
     def _key(self, name: str, purpose: str) -> int:
         digest = hashlib.blake2b(f"{self._seed}/{purpose}/{name}".encode(), digest_size=8).digest()
@@ -251,6 +282,11 @@ class Context:
         reason = f"the rewritten prompt was cut from {tokens} to {count(prompt[:fits])} tokens"
         self.fallbacks.append(Fallback("text", reason, name))
         return prompt[:fits]
+
+
+def _marked(sample: Sample, unfinished: Latent | None) -> Sample:
+    sample.unfinished, sample.candidate.estimated = unfinished, unfinished is not None
+    return sample
 
 
 Method = Callable[[Context], Coroutine[Any, Any, Sample]]

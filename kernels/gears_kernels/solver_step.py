@@ -1,4 +1,4 @@
-"""Guidance, the solver step and keyed noise in one pass. Without a prediction, the same kernel re-noises.
+"""Guidance, the solver step and keyed noise in one pass. Without a prediction, it re-noises or skips a step.
 
     v = negative + w * (positive - negative)      m = p * x + q * v      x' = a * x + b * m + c * m_prev + d * z
 
@@ -51,12 +51,13 @@ def reference(state: Tensor, prediction: Tensor | None, index: Tensor, coefficie
     w, p, q, a, b, c, d = coefficients.T[..., None]
     x, previous = state[slots].unbind(1)
     new = torch.where(a == 0, 0.0, a * x) + d * keyed_noise(index[:, 1], index[:, 2], state.shape[-1])
+    pull = torch.where(c == 0, 0.0, c * previous)
     if prediction is not None:
         positive, negative = prediction[0].float(), prediction[-1].float()
         estimate = p * x + q * (negative + w * (positive - negative))
-        new += b * estimate + torch.where(c == 0, 0.0, c * previous)
+        pull += b * estimate
         state[:, 1].index_copy_(0, slots, estimate)
-    state[:, 0].index_copy_(0, slots, new)
+    state[:, 0].index_copy_(0, slots, new + pull)
     return state
 
 
@@ -93,15 +94,16 @@ def _solver_step(
     at = state + tl.load(index) * 2 * size + element
     x, a = tl.load(at, inside), tl.load(coefficients + 3)
     new = tl.where(a == 0, 0.0, a * x) + tl.load(coefficients + 6) * noise
+    c = tl.load(coefficients + 5)
+    pull = tl.where(c == 0, 0.0, c * tl.load(at + size, inside))
     if positive is not None:
         wanted = tl.load(positive + row * size + element, inside).to(tl.float32)
         unwanted = tl.load(negative + row * size + element, inside).to(tl.float32)
         guided = unwanted + tl.load(coefficients) * (wanted - unwanted)
         estimate = tl.load(coefficients + 1) * x + tl.load(coefficients + 2) * guided
-        c = tl.load(coefficients + 5)
-        new += tl.load(coefficients + 4) * estimate + tl.where(c == 0, 0.0, c * tl.load(at + size, inside))
+        pull += tl.load(coefficients + 4) * estimate
         tl.store(at + size, estimate, inside)
-    tl.store(at, new, inside)
+    tl.store(at, new + pull, inside)
 
 
 def fused(state: Tensor, prediction: Tensor | None, index: Tensor, coefficients: Tensor) -> Tensor:

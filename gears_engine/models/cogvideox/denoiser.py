@@ -30,10 +30,10 @@ class CogVideoXDenoiser:
         for branch, text in enumerate(texts):
             self._store[branch, slot] = text
 
-    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable) -> Tensor:
-        model, branches = self._model, len(self._store)
+    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
+        model = self._model
         video = torch.cat([model.embed(latents) + self._positions] * branches)
-        streams = [Stream(video), Stream(self._store.index_select(1, slots).flatten(0, 1))]
+        streams = [Stream(video), Stream(self._store[:branches].index_select(1, slots).flatten(0, 1))]
         timesteps = torch.cat([timesteps] * branches)
         time = model.block_time[timesteps]
         for way, block in zip(model.arithmetic, model.blocks, strict=True):

@@ -57,9 +57,9 @@ class WanDenoiser:
                 self._held[place] = text
         return texts[0].folded_values is not None
 
-    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable) -> Tensor:
-        model, eps, branches = self._model, self._model.eps, self._branches
-        places = torch.cat([slots * branches + branch for branch in range(branches)])
+    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
+        model, eps = self._model, self._model.eps
+        places = torch.cat([slots * self._branches + branch for branch in range(branches)])
         text = TextRows(self._logit_bias, self._counts, places, slots[: len(slots) if variant else 0].clone())
 
         def per_branch(tensor: Tensor) -> Tensor:
