@@ -7,7 +7,7 @@
 // Other instructions issue slowly while a product runs, so speed follows their count and not their order: overlapping
 // a warpgroup's softmax with its own products as well gains nothing.
 //
-// Set by the loader: BITS (16 or 8), FP16, HEAD_DIM, KEYS (per tile), CONSUMERS, CLUSTER, SLOTS (even).
+// Set by the loader: BITS (16 or 8), FP16, OUT_BYTES, HEAD_DIM, KEYS (per tile), CONSUMERS, CLUSTER, SLOTS (even).
 #include "ring.cuh"
 
 constexpr int QUERIES = 64 * CONSUMERS;
@@ -28,9 +28,11 @@ constexpr int QUERY_STEPS = VECTOR_BYTES / 32;
 
 struct Problem {
   const char* q;
-  char* out;  // Contiguous [rows, queries, heads, HEAD_DIM], 16-bit.
+  char* out;  // Contiguous [rows, queries, heads, HEAD_DIM].
   const float* query_scales;
   const float2* tile_scales;
+  const float* row_scales;  // For FP8 output, the largest scale of a row's values, which no mean of them can pass.
+  float* out_scales;        // The same for each query, as a linear layer reads it.
   i64 q_row_bytes, q_token_bytes, q_head_bytes;
   int rows, heads, queries, keys;
   float logit_scale;  // To powers of two.
@@ -90,15 +92,15 @@ DEVICE void load_queries(const Problem& p, Work work, u32 (&q)[4 * QUERY_STEPS])
   }
 }
 
-DEVICE void store_output(const Problem& p, Work work, const Softmax& softmax) {
+DEVICE void store_output(const Problem& p, Work work, Softmax& softmax) {
+  const float scale = OUT_BYTES == 1 ? __ldg(p.row_scales + work.row(p)) : 1;
+  softmax.gather_sums();
   UNROLL for (int r = 0; r < 2; r++) {
-    const float inverse = 1.0f / softmax.total(r);
     const int query = work.query(p) + 8 * r;
     if (query >= p.queries) continue;
-    const i64 vector = ((i64)work.row(p) * p.queries + query) * p.heads + work.head(p);
-    u32* to = (u32*)(p.out + vector * HEAD_DIM * 2) + threadIdx.x % 4;
-    UNROLL for (int i = 0; i < HEAD_DIM / 8; i++)
-      to[4 * i] = pack_16_bit<FP16>(softmax.out[4 * i + 2 * r] * inverse, softmax.out[4 * i + 2 * r + 1] * inverse);
+    const i64 token = (i64)work.row(p) * p.queries + query;
+    softmax.store(p.out + (token * p.heads + work.head(p)) * HEAD_DIM * OUT_BYTES, r, 1 / scale);
+    if (OUT_BYTES == 1 && work.head(p) == 0 && threadIdx.x % 4 == 0) p.out_scales[token] = scale;
   }
 }
 
@@ -109,8 +111,8 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
   Logit logits[KEYS / 2];
 
   // The warpgroups issue their products in rotation, which keeps their softmaxes apart in time.
-  auto take_turn = [&] { named_barrier_wait(1 + group, 256); };
-  auto pass_turn = [&] { named_barrier_arrive(1 + (group + 1) % CONSUMERS, 256); };
+  auto take_turn = [&] { if (!(VARIANT & 2)) named_barrier_wait(1 + group, 256); };
+  auto pass_turn = [&] { if (!(VARIANT & 2)) named_barrier_arrive(1 + (group + 1) % CONSUMERS, 256); };
   // With few registers, a thread's queries wait in shared memory during the softmax, and one product runs at a time.
   auto stashed = [&](int step) -> uint4& { return stash[step * 128 * CONSUMERS]; };
   auto start_logits = [&](Ring keys) {
@@ -140,17 +142,18 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
 
     Ring values = ring.next_to_read();
     for (int left = tiles - 1; left > 0; left--) {
-      if (BITS == 16) keys = ring.next_to_read();
+      keys = ring.next_to_read();
       take_turn();
       softmax.start_values(values.tile());
+      if (VARIANT & 4) pass_turn();
       if (FEW_REGISTERS) softmax.wait_values<0>();
       else pass_turn();
       if (BITS == 8) {
-        softmax.collect();
-        keys = ring.next_to_read();  // As a branch, it keeps ptxas from delaying the above, which would spill.
+        // A loop that runs once. Otherwise ptxas delays some of this past the next product, and spills.
+        _Pragma("unroll 1") for (int once = 0; once < gridDim.y; once++) softmax.collect();
       }
       start_logits(keys);
-      if (FEW_REGISTERS) pass_turn();
+      if (FEW_REGISTERS) { if (!(VARIANT & 4)) pass_turn(); }
       else softmax.wait_values<1>();
       values.release(release_base);
       values = ring.next_to_read();

@@ -20,6 +20,11 @@ DEVICE float exp2_fast(float x) {
   return x;
 }
 
+DEVICE float inverse_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 template <bool IS_FP16>
 DEVICE u32 pack_16_bit(float low, float high) {
   u32 pair;

@@ -4,7 +4,7 @@
 // one token, in four pieces of 8, and mixes them with a Hadamard transform. It writes them side by side: the order of
 // the channels does not matter, since queries and keys share it.
 //
-// Set by the loader: FP16, HEAD_DIM, RUN.
+// Set by the loader: FP16, HEAD_DIM, RUN, LONGEST (vector, in steps of INT8).
 #include "hopper.cuh"
 
 constexpr int LANES = HEAD_DIM / 32, WARPS = RUN * LANES / 32;
@@ -78,9 +78,12 @@ extern "C" __global__ void __launch_bounds__(RUN* LANES, 128 / RUN)
       }
     }
 
-    float peak = 1e-12f;
+    float peak = 1e-12f, square = 0;
     UNROLL for (int i = 0; i < 32; i++)
-      peak = max(peak, fabsf(x[i]));
+      peak = max(peak, fabsf(x[i])), square = fmaf(x[i], x[i], square);
+    UNROLL for (int step = 1; step < LANES; step *= 2)
+      square += __shfl_xor_sync(~0u, square, step);
+    peak = max(peak, square * rsqrtf(square + 1e-30f) * (127.0f / LONGEST));
     if (is_key) {
       peak = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(peak)));
       if (threadIdx.x % 32 == 0) peaks[head % 2][threadIdx.x / 32] = peak;

@@ -92,5 +92,15 @@ struct Softmax {
 
   DEVICE void collect() {}
 
-  DEVICE float total(int r) const { return quad_sum(sum[r]); }
+  DEVICE void gather_sums() {
+    UNROLL for (int r = 0; r < 2; r++)
+      sum[r] = quad_sum(sum[r]);
+  }
+
+  DEVICE void store(char* vector, int r, float factor) const {
+    factor /= sum[r];
+    UNROLL for (int i = 0; i < HEAD_DIM / 8; i++)
+      ((u32*)vector)[4 * i + threadIdx.x % 4] =
+          pack_16_bit<FP16>(out[4 * i + 2 * r] * factor, out[4 * i + 2 * r + 1] * factor);
+  }
 };

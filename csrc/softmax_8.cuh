@@ -4,6 +4,8 @@
 // - Weights are scaled to each tile's own maximum, so a peak elsewhere in the row cannot flush a tile to zero.
 // - An E4M3 code is close to linear in the logarithm of its value, so the code comes from the logit by one
 //   multiply-add. An exponential per weight would take as long as both products together.
+// - Logits lose their low 8 bits, which are mostly rounding noise, so that each instruction handles two. The quantiser
+//   limits the lengths of queries and keys, which keeps any two such logits within 2047 of each other.
 // - Keys are stored so that each lane of a quad gets 64 consecutive ones, which have a scale of their own.
 // - Rows of ones below the values make the tensor cores sum the weights, exactly as they were rounded.
 // - FP8 products accumulate with about 14 bits, so each tile's product is added to the output in fp32.
@@ -26,11 +28,25 @@ DEVICE void prepare_value_slot(char* slot) {
         0x3838383838383838;  // Ones.
 }
 
-// Rounds x * 2^24 to a whole number of at least 0, for two values: these are the bits of a subnormal fp16.
-DEVICE u32 to_codes(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+// As the bits of an fp16, a whole number up to 2047 stands for itself times 2^-24, and a negative one for NaN or less
+// than -32,000. So this is `steps * slope + offset` for two whole numbers, rounded to whole numbers of at least 0.
+DEVICE u32 to_codes(u32 steps, u32 slope, u32 offset) {
+  asm("fma.rn.sat.f16x2 %0, %0, %1, %2;" : "+r"(steps) : "r"(slope), "r"(offset));
+  return steps;
+}
+
+DEVICE u32 add_pairs(u32 a, u32 b) {
+#if VARIANT & 1
+  asm("{ .reg .b32 t; add.s16x2 t, %0, %1; max.s16x2 %0, t, %2; }" : "+r"(a) : "r"(b), "r"(0));
+#else
+  asm("add.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#endif
+  return a;
+}
+
+DEVICE u32 max_pairs(u32 a, u32 b) {
+  asm("max.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 struct Softmax {
@@ -38,8 +54,8 @@ struct Softmax {
   static constexpr float HEADROOM = 32;
   // The largest finite code. Its value also lies as far above the logarithmic line as the average code's does.
   static constexpr float TOP_CODE = 126;
-  // Keeps rounding from passing the top code. Logits that reach it are in the hundreds, and only their peak counts.
-  static constexpr float LARGEST_SCALE = 0.03f;
+  // Adding this rounds to a whole number, which is then in the low bits.
+  static constexpr float WHOLE = 0x1.8p23f;
 
   float out[HEAD_DIM / 2] = {}, sum[2] = {}, reference[2] = {-3e38f, -3e38f}, query_scale[2];
   float product[HEAD_DIM / 2 + 4], weight[2], value_scale;
@@ -51,43 +67,45 @@ struct Softmax {
                  int queries, int tiles)
       : scales(tile_scales + ((i64)head * (tiles + 1) + tiles) * 4 + threadIdx.x % 4) {
     UNROLL for (int r = 0; r < 2; r++)
-      query_scale[r] = logit_scale * __ldg(query_scales + (i64)head * queries + min(query + 8 * r, queries - 1));
+      query_scale[r] = 256 * logit_scale * __ldg(query_scales + (i64)head * queries + min(query + 8 * r, queries - 1));
     coming = __ldg(scales);
   }
 
-  // Of the FIRST tile, only `present` keys exist.
+  // Of the FIRST tile, only `present` keys exist. The others are copies of the last, so they do not move a maximum.
   template <bool FIRST>
   DEVICE void weigh(int (&x)[KEYS / 2], int present) {
-    auto absent = [&](int i) { return FIRST && i / 4 * 2 + i % 2 >= present - (int)threadIdx.x % 4 * (KEYS / 4); };
-    UNROLL for (int i = 0; i < KEYS / 2; i++)
-      if (absent(i)) x[i] = x[i & 2];
-    int top[4] = {max(x[0], x[1]), max(x[2], x[3]), max(x[4], x[5]), max(x[6], x[7])};
-    UNROLL for (int i = 8; i < KEYS / 2; i += 2)
-      top[i / 2 % 4] = max(top[i / 2 % 4], max(x[i], x[i + 1]));
-
-    // code * 2^-24 = logit * slope + offset, at 8 codes per power of two.
-    float peak[2], slope[2], offset[2];
-    UNROLL for (int r = 0; r < 2; r++) {
-      const float scale = min(query_scale[r] * coming.x, LARGEST_SCALE);
-      peak[r] = quad_max(absent(0) ? MINUS_INFINITY : max(top[r], top[r + 2]) * scale);
-      slope[r] = scale * (8 * 0x1p-24f);
-      offset[r] = fmaf(slope[r], -0x1.8p23f, fmaf(peak[r], -8 * 0x1p-24f, TOP_CODE * 0x1p-24f));
+    u32 pairs[KEYS / 4], top[4];  // Pair i is in row i % 2.
+    UNROLL for (int i = 0; i < KEYS / 4; i++) {
+      pairs[i] = __byte_perm(x[2 * i], x[2 * i + 1], 0x6521);
+      top[i % 4] = i < 4 ? pairs[i] : max_pairs(top[i % 4], pairs[i]);
     }
-    // Added to the bits of 1.5 * 2^23, a logit becomes a float. Multiplying by a 1 that the compiler cannot see puts
-    // that on the multiply-add pipe, since conversions, maxima and packing all queue for the other one.
-    const int one = gridDim.y;
+
+    // A logit becomes its steps above a floor, and those a code. The offset can only be a whole code, so the slope
+    // makes up the rest, and the line is exact where it counts: at this lane's highest logit.
+    float peak[2];
+    u32 lift[2], slope[2], offset[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+      const u32 both = max_pairs(top[r], top[r + 2]);
+      const int highest = (int)max_pairs(both, both << 16) >> 16;
+      const float per_step = query_scale[r] * coming.x, own_peak = (highest + 0.5f) * per_step;
+      peak[r] = quad_max(own_peak);
+      const float codes_per_step = min(8 * per_step, TOP_CODE), code = fmaf(own_peak - peak[r], 8, TOP_CODE);
+      const float steps_bits = min(fmaf(TOP_CODE, inverse_fast(codes_per_step), WHOLE + 1), WHOLE + 2047);
+      const float steps = steps_bits - WHOLE, floor_code = fmaf(-steps, codes_per_step, code) + WHOLE - WHOLE;
+      const float exact = (code - floor_code) * inverse_fast(steps);
+      lift[r] = __byte_perm(__float_as_uint(steps_bits) - highest, 0, 0x1010);
+      slope[r] = pack_16_bit<true>(exact, exact);
+      offset[r] = pack_16_bit<true>(floor_code * 0x1p-24f, floor_code * 0x1p-24f);
+    }
     value_scale = coming.y;
     coming = __ldg(scales -= 4);  // Each head's scales start with a spare tile.
 
     // The values are stored in the order in which this packs the keys.
-    auto code = [&](int i) {
-      if (absent(i)) return 0.0f;
-      return fmaf(__int_as_float(x[i] * one + 0x4b400000), slope[i / 2 % 2], offset[i / 2 % 2]);
-    };
+    auto codes = [&](int i) { return to_codes(add_pairs(pairs[i], lift[i % 2]), slope[i % 2], offset[i % 2]); };
     UNROLL for (int i = 0; i < KEYS / 8; i++) {
-      const int first = i / 2 * 8 + i % 2 * 2;
-      weights[i] =
-          __byte_perm(to_codes(code(first), code(first + 1)), to_codes(code(first + 4), code(first + 5)), 0x6420);
+      weights[i] = __byte_perm(codes(i / 2 * 4 + i % 2), codes(i / 2 * 4 + i % 2 + 2), 0x6420);
+      const int existing = present - (int)threadIdx.x % 4 * (KEYS / 4) - i / 2 * 4;
+      if (FIRST) weights[i] &= __funnelshift_lc(~0u, 0, 8 * max(existing, 0));
       pin(weights[i]);
     }
 
@@ -130,5 +148,18 @@ struct Softmax {
       sum[r] = fmaf(product[HEAD_DIM / 2 + 2 * r], weight[r], sum[r]);
   }
 
-  DEVICE float total(int r) const { return sum[r]; }
+  DEVICE void gather_sums() {}
+
+  // The channels of the values are stored so that each thread ends up with runs of 16.
+  DEVICE void store(char* vector, int r, float factor) const {
+    factor /= sum[r];
+    UNROLL for (int run = 0; run < HEAD_DIM / 64; run++) {
+      auto y = [&](int i) { return out[32 * run + i / 2 * 4 + 2 * r + i % 2] * factor; };
+      auto two = [&](int i) { return pack_16_bit<FP16>(y(i), y(i + 1)); };
+      auto four = [&](int i) { return pack_e4m3(y(i), y(i + 1), y(i + 2), y(i + 3)); };
+      uint4* to = (uint4*)vector + (4 * run + threadIdx.x % 4) * OUT_BYTES;
+      if (OUT_BYTES == 1) to[0] = {four(0), four(4), four(8), four(12)};
+      else to[0] = {two(0), two(2), two(4), two(6)}, to[1] = {two(8), two(10), two(12), two(14)};
+    }
+  }
 };

@@ -19,17 +19,44 @@ def plain(q, k, v):
     return ((q @ k.mT * NATURAL_SCALE).softmax(-1) @ v).transpose(1, 2)
 
 
+def in_8_bits(qkv, attend=attention_8bit.fused, in_fp8=False):
+    out, sizes = attend(qkv, None, None, None, 0, in_fp8)
+    return (out.float() * sizes[0, ..., None] if in_fp8 else out).view(qkv[:, :, 2].shape)
+
+
+@pytest.mark.parametrize(
+    "attend", [attention_8bit.reference, pytest.param(attention_8bit.fused, marks=[pytest.mark.gpu, hopper])]
+)
+@pytest.mark.parametrize("gain", [1e-4, 0.02, 0.3, 1, 30])
+def test_keys_that_point_with_or_against_the_queries_get_their_weight_at_any_temperature(attend, gain):
+    """One channel is all there is, so the whole numbers are as large as they can get."""
+    qkv = attention_input("gaussian", 1, 700, 1, 128, torch.device("cpu"))
+    qkv[:, :, :2, :, 1:] = 0
+    qkv[:, :, :2, :, 0] = qkv[:, :, :2, :, 0].sign()
+    qkv[:, :, 2] += qkv[:, :, 1, :, :1] + 2
+    qkv[:, :, 0] *= gain
+    qkv = qkv.cuda() if attend is attention_8bit.fused else qkv
+    assert relative_error(in_8_bits(qkv, attend), plain(*qkv.unbind(2))) < 0.045
+
+
+def test_an_fp8_output_keeps_its_precision_beside_a_huge_value():
+    qkv = attention_input("gaussian", 1, 1500, 2, 128, torch.device("cpu"))
+    qkv[0, 7, 2, 0, 0] = 300
+    rounded, whole = (in_8_bits(qkv, attention_8bit.reference, in_fp8)[:, :, 1] for in_fp8 in (True, False))
+    assert relative_error(rounded, whole) < 0.03
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_8_bit_arithmetic_survives_hard_inputs(kind):
     qkv = attention_input(kind, 1, 1500, 1, 128, torch.device("cpu"))
-    assert relative_error(attention_8bit.reference(qkv, None, None, None, 0), plain(*qkv.unbind(2))) < 0.045
+    assert relative_error(in_8_bits(qkv, attention_8bit.reference), plain(*qkv.unbind(2))) < 0.045
 
 
 @pytest.mark.parametrize(("model", "calls"), [("mini", 24), ("siglip", 12)])
 def test_8_bits_are_accurate_on_every_layer_of_a_trained_model(model, calls):
     attend, device = (attention_8bit.fused, "cuda") if IS_HOPPER else (attention_8bit.reference, "cpu")
     inputs = [qkv.to(device, torch.bfloat16) for qkv in getattr(captured, f"from_{model}")()]
-    errors = [relative_error(attend(qkv, None, None, None, 0), plain(*qkv.unbind(2))) for qkv in inputs]
+    errors = [relative_error(in_8_bits(qkv, attend), plain(*qkv.unbind(2))) for qkv in inputs]
     assert len(errors) == calls
     assert max(errors) < 0.045
 
@@ -38,12 +65,11 @@ def test_8_bits_are_accurate_on_every_layer_of_a_trained_model(model, calls):
 @hopper
 @pytest.mark.parametrize("head_dim", [128, 64])
 @pytest.mark.parametrize("tokens", [1, 80, 128, 129, 257, 1000, 4097])
-@pytest.mark.parametrize("name", ["bf16", "fp16", "8-bit"])
+@pytest.mark.parametrize("name", ["bf16", "fp16", "8-bit", "8-bit to fp8"])
 def test_any_length_is_right_called_and_replayed(name, tokens, head_dim):
-    kernel = attention_8bit.KERNEL if name == "8-bit" else attention.kernel("hopper")
-    verify(
-        kernel, Probe(torch.device("cuda"), torch.float16 if name == "fp16" else torch.bfloat16, 5, head_dim, tokens, 3)
-    )
+    kernel = attention_8bit.KERNEL if "8-bit" in name else attention.kernel("hopper")
+    dtype = torch.float16 if name == "fp16" else torch.bfloat16
+    verify(kernel, Probe(torch.device("cuda"), dtype, 5, head_dim, tokens, 3, fp8="fp8" in name))
 
 
 @pytest.mark.gpu
@@ -53,7 +79,7 @@ def test_hard_inputs_at_full_length(kind):
     qkv = attention_input(kind, 1, 14_040, 2, 128, torch.device("cuda"))
     wanted = plain(*qkv.unbind(2))
     assert relative_error(hopper_attention.attend(*qkv.unbind(2), NATURAL_SCALE), wanted) < 0.003
-    assert relative_error(attention_8bit.fused(qkv, None, None, None, 0), wanted) < 0.045
+    assert relative_error(in_8_bits(qkv), wanted) < 0.045
 
 
 @pytest.mark.gpu
@@ -65,8 +91,8 @@ def test_logits_that_climb_or_fall_by_hundreds_do_not_overflow(span, dtype):
     qkv[:, :, 0, :, 0] = 4
     qkv[:, :, 1, :, 0] = torch.linspace(*span, 2000, device="cuda")[:, None]
     assert relative_error(hopper_attention.attend(*qkv.unbind(2), NATURAL_SCALE), plain(*qkv.unbind(2))) < 0.004
-    eight_bit = attention_8bit.fused(qkv, None, None, None, 0)
-    assert relative_error(eight_bit, attention_8bit.reference(qkv, None, None, None, 0)) < 0.05
+    eight_bit = in_8_bits(qkv)
+    assert relative_error(eight_bit, in_8_bits(qkv, attention_8bit.reference)) < 0.05
 
 
 @pytest.mark.gpu
@@ -85,4 +111,4 @@ def test_rows_past_two_billion_elements_are_right():
     assert qkv[:, :, 0].numel() > 2**31
     wanted = plain(*qkv[-1:].unbind(2))
     assert relative_error(hopper_attention.attend(*qkv.unbind(2), NATURAL_SCALE)[-1:], wanted) < 0.004
-    assert relative_error(attention_8bit.fused(qkv, None, None, None, 0)[-1:], wanted) < 0.045
+    assert relative_error(in_8_bits(qkv)[-1:], wanted) < 0.045

@@ -75,8 +75,9 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
     linears = itertools.product((16, 8), hopper_linear.Epilogue, hopper_linear.LAYOUTS, [torch.bfloat16])
     for file, defines in (
         *(("attention.cu", hopper_attention.defines(*shape, torch.float16)) for shape in hopper_attention.LAYOUTS),
+        ("attention.cu", hopper_attention.defines(8, 128, fp8.E4M3)),
         *(("linear.cu", hopper_linear.defines(*choice)) for choice in linears),
-        ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128, "RUN": 64}),
+        ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128, "RUN": 64, "LONGEST": 506}),
     ):
         cubin, report = nvrtc.compile_cubin(file, defines)
         assert cubin.startswith(b"\x7fELF")
@@ -203,11 +204,11 @@ def test_rows_past_two_billion_elements_are_right():
     norm_and_rope = probe.floats(2, 12, 128), probe.floats(qkv.shape[1], 128), 1e-6
     assert_last_row(qk_norm_rope.fused(qkv, *norm_and_rope), qk_norm_rope.reference(qkv[-1:].float(), *norm_and_rope))
 
-    *store, slots, _, eps = text_attention.KERNEL.example(on_gpu(rows=rows))[2:]
+    *store, slots, _, _, eps = text_attention.KERNEL.example(on_gpu(rows=rows))[2:]
     squares = sizes[1, ..., None].square()
     assert_last_row(
-        text_attention.fused(x, squares, *store, slots, 0, eps)[1],
-        text_attention.reference(x[-1:], squares[-1:], *store, slots[-1:], 0, eps)[1],
+        text_attention.fused(x, squares, *store, slots, None, 0, eps)[1],
+        text_attention.reference(x[-1:], squares[-1:], *store, slots[-1:], None, 0, eps)[1],
     )
 
     layer = linear.Layer(probe.values(width, width, std=width**-0.5), probe.values(width))

@@ -51,7 +51,7 @@ def attention_cases(probe: Probe) -> Iterator[Case]:
 
     q8, k8, v8, *scales = attention_8bit.quantise(qkv, None, None, None, 0)
     peers = {"flash-attn-3 in FP8": library("flash-attn-3", *qkv.to(fp8.E4M3).unbind(2))}
-    ours = functools.partial(hopper_attention.run, q8, k8, v8, NATURAL_SCALE, qkv.dtype, (scales[0], scales[1]))
+    ours = functools.partial(hopper_attention.run, q8, k8, v8, NATURAL_SCALE, qkv.dtype, scales)
     yield Case(f"8-bit attention, {shape}", ours, peers, flops, bits=8)
 
 
@@ -77,7 +77,7 @@ def block_cases(probe: Probe) -> Iterator[Case]:
         )
     yield against_compiled(qk_norm_rope.KERNEL, 4 * activation)
     yield against_compiled(fp8.KERNEL, 1.5 * activation)
-    rotated = attention_8bit.KERNEL.example(probe)
+    rotated = attention_8bit.KERNEL.example(probe)[:-1]
     yield Case(
         "norm, RoPE and 8-bit attention inputs", lambda: attention_8bit.quantise(*rotated), bytes=4.5 * activation
     )

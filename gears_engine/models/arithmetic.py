@@ -1,5 +1,6 @@
 """The heavy operations of a transformer block, in 16 or 8 bits. A forward pass is written once against these."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +28,26 @@ class Tokens(NamedTuple):
     sizes: Tensor | None = None
     """If the values are FP8."""
 
+    @classmethod
+    def of(cls, values: Tensor, sizes: Tensor) -> "Tokens":
+        """From a kernel, whose sizes are empty in 16 bits."""
+        return cls(values, sizes if values.element_size() == 1 else None)
+
+    def split(self, counts: list[int]) -> list["Tokens"]:
+        """Each row's tokens, in parts."""
+        sizes = [None] * len(counts) if self.sizes is None else [s.contiguous() for s in self.sizes.split(counts, 2)]
+        return [Tokens(*part) for part in zip(self.values.split(counts, 1), sizes, strict=True)]
+
+
+class Prompts(NamedTuple):
+    """What one block's `text_attention` reads."""
+
+    store: Tensor
+    logit_bias: Tensor
+    counts: Tensor
+    slots: Tensor
+    scales: Tensor
+
 
 class Stream(NamedTuple):
     """The residual stream, `x + gate * update`. The next norm adds the update to `x`, in the same pass over memory."""
@@ -53,8 +74,7 @@ class Arithmetic:
 
     def norm(self, stream: Stream, scale: Tensor, shift: Tensor, eps: float) -> Tokens:
         """The modulated LayerNorm, as this block's layers take it. Afterwards `stream.x` is the whole stream."""
-        values, sizes = self.ops.residual_norm(*stream, scale, shift, eps, self.fp8_linears)
-        return Tokens(values, sizes if self.fp8_linears else None)
+        return Tokens.of(*self.ops.residual_norm(*stream, scale, shift, eps, self.fp8_linears))
 
     def linear(self, tokens: Tokens, layer: Layer, parts: int = 0) -> tuple[Tensor, Tensor]:
         """The output, and per token the sum of squares of each of `parts` equal pieces of it."""
@@ -66,38 +86,49 @@ class Arithmetic:
         self.ops.add_linear(x, 0, gate, *self._suited(tokens, layer), *layer)
         return Stream(x)
 
-    def add_by_rows(self, x: Tensor, parts: list[tuple[Tensor, Layer]]) -> Stream:
-        """Add 16-bit layers, each to as many of the next rows as it has inputs for."""
-        parts = [(inputs, layer) for inputs, layer in parts if len(inputs)]
+    def add_by_rows(self, x: Tensor, parts: list[tuple[Tokens, Layer]]) -> Stream:
+        """Add layers, each to as many of the next rows as it has inputs for."""
+        parts = [(tokens, layer) for tokens, layer in parts if len(tokens.values)]
         if self.ops.add_linear is None:
-            return Stream(x, torch.cat([apply(layer, inputs) for inputs, layer in parts]))
+            return Stream(x, torch.cat([self.linear(*part)[0] for part in parts]))
         first_row = 0
-        for inputs, layer in parts:
-            self.ops.add_linear(x, first_row, None, inputs, None, *layer)
-            first_row += len(inputs)
+        for tokens, layer in parts:
+            self.ops.add_linear(x, first_row, None, *tokens, *layer)
+            first_row += len(tokens.values)
         return Stream(x)
 
     def add_feed_forward(self, x: Tensor, gate: Tensor, tokens: Tokens, up: Layer, down: Layer) -> Stream:
         return self.add_linear(x, gate, self.linear_gelu(tokens, up), down)
 
     def linear_gelu(self, tokens: Tokens, layer: Layer) -> Tokens:
-        values, sizes = self.ops.linear_gelu(*self._suited(tokens, layer), *layer)
-        return Tokens(values, None if layer.scale is None else sizes)
+        return Tokens.of(*self.ops.linear_gelu(*self._suited(tokens, layer), *layer))
 
     def attend(self, tokens: Tokens, qkv: Layer, norm_weight: Tensor, rope: Tensor, eps: float) -> Tokens:
         """Self-attention, from the projection to queries, keys and values. `norm_weight` includes `query_gain`."""
         projected, squares = self.linear(tokens, qkv, 3 if self.attention_8bit else 0)
         projected = projected.unflatten(-1, (3, *norm_weight.shape[1:]))
         if self.attention_8bit:
-            return Tokens(self.ops.attention_8bit(projected, squares, norm_weight, rope, eps).flatten(2))
+            return Tokens.of(*self.ops.attention_8bit(projected, squares, norm_weight, rope, eps, self.fp8_linears))
         q, k = self.ops.qk_norm_rope(projected, norm_weight, rope, eps).unbind(2)
         return Tokens(self.ops.attention(q, k, projected[:, :, 2], NATURAL_SCALE).flatten(2))
 
-    def attend_normed(self, qkv: Tensor) -> Tensor:
+    def attend_normed(self, qkv: Tensor) -> Tokens:
         """Self-attention of [rows, tokens, 3, heads, head_dim] as it is. The queries include `query_gain`."""
         if self.attention_8bit:
-            return self.ops.attention_8bit(qkv, None, None, None, 0.0).flatten(2)
-        return self.ops.attention(*qkv.unbind(2), NATURAL_SCALE).flatten(2)
+            return Tokens.of(*self.ops.attention_8bit(qkv, None, None, None, 0.0, self.fp8_linears))
+        return Tokens(self.ops.attention(*qkv.unbind(2), NATURAL_SCALE).flatten(2))
+
+    def add_text(
+        self, x: Tensor, query: Sequence[Tensor], text: Prompts, folded: Tensor, out: Layer, eps: float
+    ) -> Stream:
+        """Cross-attention and its output layer. The first rows each have `folded` weights for both together."""
+        shares, mixed = self._attend_text(query, text, len(folded), eps)
+        return self.add_by_rows(x, [(shares, Layer(folded, None)), (mixed, out)])
+
+    def _attend_text(self, query: Sequence[Tensor], text: Prompts, short: int, eps: float) -> tuple[Tokens, Tokens]:
+        *stored, scales = text
+        shares, *mixed = self.ops.text_attention(*query, *stored, scales if self.fp8_linears else None, short, eps)
+        return Tokens(shares), Tokens.of(*mixed)
 
     def _suited(self, tokens: Tokens, layer: Layer) -> tuple[Tensor, Tensor | None]:
         return self.ops.quantise(tokens.values) if layer.scale is not None and tokens.sizes is None else tokens

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gears_engine.files import cache_folder, write_whole
-from gears_engine.models.arithmetic import Arithmetic, Stream, Tokens
+from gears_engine.models.arithmetic import Arithmetic, Prompts, Stream, Tokens
 from gears_engine.models.backbone import Backbone
 from gears_engine.settings import Settings
 from gears_engine.solvers import SCHEDULES
@@ -27,7 +27,7 @@ BUDGETS = {"attention": 0.07, "linears": 0.09}
 
 _PROMPTS = ("A red fox runs to the right through a snowy forest, in sharp detail", "")
 _STEPS = 6
-_METHOD_VERSION = 1
+_METHOD_VERSION = 2
 """Part of the cache key. Raise it when the 8-bit arithmetic or the measurement changes."""
 
 Errors = dict[str, list[float]]
@@ -55,17 +55,29 @@ class _Comparing(Arithmetic):
 
     def attend(self, tokens: Tokens, qkv: Layer, *more: Any, **named: Any) -> Tokens:
         self.linear(tokens, qkv)
-        return Tokens(self._compare("attention", lambda way: way.attend(tokens, qkv, *more, **named).values))
+        return Tokens(self._compare("attention", lambda way: _unquantised(way.attend(tokens, qkv, *more, **named))))
 
-    def attend_normed(self, qkv: Tensor) -> Tensor:
-        return self._compare("attention", lambda way: way.attend_normed(qkv))
+    def attend_normed(self, qkv: Tensor) -> Tokens:
+        return Tokens(self._compare("attention", lambda way: _unquantised(way.attend_normed(qkv))))
+
+    def add_text(
+        self, x: Tensor, query: Sequence[Tensor], text: Prompts, folded: Tensor, out: Layer, eps: float
+    ) -> Stream:
+        def unfolded(way: Arithmetic) -> Tensor:
+            return way.linear(way._attend_text(query, text, 0, eps)[1], way.prepare(out))[0]
+
+        return Stream(x, self._compare("linears", unfolded))
 
     def _compare(self, part: str, compute: Callable[[Arithmetic], Tensor]) -> Tensor:
         wanted = compute(Arithmetic(self.ops))
         if part in self.ops.eight_bit:
-            error = relative_error(compute(Arithmetic(self.ops, True, True)), wanted)
+            error = relative_error(compute(Arithmetic(self.ops, "linears" in self.ops.eight_bit, True)), wanted)
             self.worst[part] = max(self.worst.get(part, 0), error if math.isfinite(error) else 1e9)
         return wanted
+
+
+def _unquantised(tokens: Tokens) -> Tensor:
+    return tokens.values if tokens.sizes is None else tokens.values.float() * tokens.sizes[0, ..., None]
 
 
 def use_8_bits_where_safe(backbone: Backbone, settings: Settings) -> dict[str, Any]:

@@ -23,6 +23,27 @@ def reference(x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
     return (x / scale[..., None]).to(E4M3), torch.stack((scale, x.norm(dim=-1)))
 
 
+def within(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """E4M3 values of `x`, and sizes without lengths, for a kernel that sees no whole row and so takes a bound's scale.
+
+    E4M3 is a floating type, so a bound some hundreds of times too high costs no precision.
+    """
+    scale = scale.expand(x.shape[:-1])
+    return (x / scale[..., None]).clamp(-448, 448).to(E4M3), scale[None].contiguous()
+
+
+def unscaled(x: Tensor) -> tuple[Tensor, Tensor]:
+    """An output that is not FP8, and its empty sizes."""
+    return x, x.new_empty(0, dtype=torch.float32)
+
+
+def empty_output(like: Tensor, in_fp8: bool) -> tuple[Tensor, Tensor]:
+    """As `within` or `unscaled` returns it."""
+    if not in_fp8:
+        return unscaled(like.new_empty(like.shape))
+    return like.new_empty(like.shape, dtype=E4M3), like.new_empty(1, *like.shape[:-1], dtype=torch.float32)
+
+
 @triton.jit
 def store_quantised(
     x: tl.tensor, values: tl.tensor, inside: tl.tensor, sizes: tl.tensor, in_rows: tl.tensor, rows: int

@@ -1,6 +1,7 @@
 """Launches `csrc/attention.cu`."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,16 +25,21 @@ LAYOUTS = {(16, 128): Layout(2, 6), (16, 64): Layout(3, 8), (8, 128): Layout(2, 
 
 
 _Problem = nvrtc.structure(
-    "q out query_scales tile_scales",
+    "q out query_scales tile_scales row_scales out_scales",
     int64="q_row_bytes q_token_bytes q_head_bytes",
     int="rows heads queries keys",
     float="logit_scale",
 )
 
 
+VARIANT = 0
+
+
 def defines(bits: int, head_dim: int, dtype: torch.dtype) -> dict[str, int]:
+    """`dtype` is the output's."""
     layout = {name.upper(): value for name, value in LAYOUTS[bits, head_dim]._asdict().items()}
-    return {"BITS": bits, "HEAD_DIM": head_dim, "KEYS": KEYS[bits], "FP16": dtype == torch.float16, **layout}
+    output = {"FP16": dtype == torch.float16, "OUT_BYTES": dtype.itemsize, "VARIANT": VARIANT}
+    return {"BITS": bits, "HEAD_DIM": head_dim, "KEYS": KEYS[bits], **output, **layout}
 
 
 def require_support(x: Tensor) -> None:
@@ -46,18 +52,23 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """16-bit attention of [rows, tokens, heads, head_dim] tensors."""
     require_support(q)
     q, k, v = map(nvrtc.aligned, (q, k, v))
-    return run(q, k, v.transpose(1, 2), scale, q.dtype)
+    return run(q, k, v.transpose(1, 2), scale, q.dtype)[0]
 
 
 def run(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None = None
-) -> Tensor:
-    """`v` is [rows, heads, keys, head_dim] or, in 8 bits, [rows, heads, panels, head_dim, 128], and `k` is padded."""
+    q: Tensor, k: Tensor, v: Tensor, scale: float, dtype: torch.dtype, scales: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    """The output in `dtype` and, if that is FP8, its scales as [1, rows, queries].
+
+    `v` is [rows, heads, keys, head_dim]. In 8 bits it is [rows, heads, panels, head_dim, 128], `k` is padded, and
+    `scales` are those of queries, tiles and rows.
+    """
     (rows, queries, heads, head_dim), size = q.shape, q.element_size()
     layout, tile = LAYOUTS[8 * size, head_dim], KEYS[8 * size]
     out = torch.empty(q.shape, dtype=dtype, device=q.device)
+    out_scales = q.new_empty((1, rows, queries) if dtype.itemsize == 1 else (0,), dtype=torch.float32)
     problem = _Problem(
-        *nvrtc.addresses(q, out, *(scales or (None, None))),
+        *nvrtc.addresses(q, out, *(scales or [None] * 3), out_scales),
         *(stride * size for stride in q.stride()[:3]),
         *(rows, heads, queries, queries if scales else k.shape[1], scale / NATURAL_SCALE),
     )
@@ -74,4 +85,4 @@ def run(
     nvrtc.launch(
         function, nvrtc.persistent_grid(clusters), 128 * (layout.consumers + 1), shared_bytes, k_map, v_map, problem
     )
-    return out
+    return out, out_scales

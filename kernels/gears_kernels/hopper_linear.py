@@ -125,15 +125,11 @@ def fused(
 def gelu_reference(
     x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor, scale: Tensor | None, reach: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """In FP8, each token's scale comes from a bound, since no tile of the product sees a whole token.
-
-    E4M3 is a floating type, so a bound some tens of times too high costs no precision. No lengths are returned.
-    """
+    """In FP8, each token's scale comes from a bound, since no tile of the product sees a whole token."""
     if sizes is None or reach is None:
         return linear.gelu_reference(x, sizes, weight, bias, scale, reach)
     out = F.gelu(linear.product(x, sizes, weight, bias.float(), scale), approximate="tanh")
-    out_scale = (sizes[1] * reach[0] + reach[1] + 1e-12) / 448
-    return (out / out_scale[..., None]).clamp(max=448).to(fp8.E4M3), out_scale[None]
+    return fp8.within(out, (sizes[1] * reach[0] + reach[1] + 1e-12) / 448)
 
 
 def gelu_fused(

@@ -30,6 +30,9 @@ class Layer(NamedTuple):
         values, (scale, length) = fp8.reference(self.weight)
         return Layer(values, self.bias, scale.clone(), torch.stack((length.max(), self.bias.float().abs().max())))
 
+    def unquantised(self, dtype: torch.dtype) -> Tensor:
+        return self.weight if self.scale is None else (self.weight.float() * self.scale[:, None]).to(dtype)
+
 
 def product(x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Tensor:
     """The layer in plain torch. In FP8 it is computed in fp32, which any device can do."""
@@ -50,7 +53,7 @@ def _library_product(
 
 def _with_squares(out: Tensor, parts: int) -> tuple[Tensor, Tensor]:
     if not parts:
-        return out, out.new_empty(0, dtype=torch.float32)
+        return fp8.unscaled(out)
     return out, torch.linalg.vector_norm(out.unflatten(-1, (parts, -1)), dim=-1, dtype=torch.float32).square()
 
 
@@ -84,7 +87,7 @@ def gelu_reference(
 ) -> tuple[Tensor, Tensor]:
     """The output's tanh GELU, in the same form as the tokens came in. In 16 bits the sizes are empty."""
     out = product(x, sizes, weight, bias, scale)
-    return _with_squares(F.gelu(out, approximate="tanh"), 0) if sizes is None else fp8.reference(out, gelu=True)
+    return fp8.unscaled(F.gelu(out, approximate="tanh")) if sizes is None else fp8.reference(out, gelu=True)
 
 
 def gelu_library(
@@ -93,8 +96,8 @@ def gelu_library(
     if sizes is not None:
         return fp8.fused(_library_product(x, sizes, weight, bias, scale), gelu=True)
     # On CUDA this is cuBLASLt's tanh GELU. On a CPU it would be the erf form, which is another function.
-    return _with_squares(
-        torch._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2]), 0
+    return fp8.unscaled(
+        torch._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2])
     )
 
 

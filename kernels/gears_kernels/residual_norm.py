@@ -14,6 +14,9 @@ from gears_kernels.fp8 import store_quantised
 from gears_kernels.kernel import Kernel, Probe, opaque
 
 
+TUNE = [512, 2048]
+
+
 def reference(
     x: Tensor, update: Tensor | None, gate: Tensor | None, scale: Tensor, shift: Tensor, eps: float, quantise: bool
 ) -> tuple[Tensor, Tensor]:
@@ -26,7 +29,7 @@ def reference(
         total = total + update if gate is None else torch.addcmul(total, update.float(), gate.unsqueeze(-2))
         x.copy_(total)
     normed = torch.addcmul(shift.unsqueeze(-2), F.layer_norm(total, x.shape[-1:], eps=eps), scale.unsqueeze(-2))
-    return fp8.reference(normed) if quantise else (normed.to(x.dtype), normed.new_empty(0))
+    return fp8.reference(normed) if quantise else fp8.unscaled(normed.to(x.dtype))
 
 
 @triton.jit
@@ -75,7 +78,7 @@ def _residual_norm(
 
 
 def _outputs(x: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
-    return fp8.empty_quantised(x) if more[-1] else (x.new_empty(x.shape), x.new_empty(0, dtype=torch.float32))
+    return fp8.empty_quantised(x) if more[-1] else fp8.unscaled(x.new_empty(x.shape))
 
 
 def fused(
@@ -90,12 +93,12 @@ def fused(
     ]
     out, sizes = _outputs(x, quantise)
     block = triton.next_power_of_2(width)
-    tile = max(1, 512 // block)
+    tile = max(1, TUNE[0] // block)
     _residual_norm[triton.cdiv(tokens, tile), rows](
         *(x, update if update is None else update.contiguous(), *vectors, out, sizes if quantise else None, tokens),
         *(*(0 if vector is None else vector.stride(0) for vector in vectors), eps, width, block, tile),
         # One warp needs no barriers for its four reductions: 65 us against 86 with four, at Wan-1.3B's size.
-        num_warps=max(1, block // 2048),
+        num_warps=max(1, block * tile // TUNE[1]),
     )
     return out, sizes
 

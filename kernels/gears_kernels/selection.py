@@ -29,7 +29,7 @@ PORTABLE = [
 ]
 """Triton and library kernels, for any CUDA GPU."""
 HOPPER = [hopper_linear.KERNEL, hopper_linear.GELU, hopper_linear.ADD]
-_WITH_FP8 = ("residual_norm", "linear", "linear_gelu", "add_linear")
+_WITH_FP8 = ("residual_norm", "linear", "linear_gelu", "add_linear", "text_attention", "attention_8bit")
 
 # Relative error. Rounding to bf16 alone gives about 0.002, and a wrong index or mask 0.1 or more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.012}
@@ -42,10 +42,10 @@ class KernelError(RuntimeError):
 @dataclass(frozen=True)
 class Ops:
     attention: Callable[..., Tensor]
-    attention_8bit: Callable[..., Tensor]
+    attention_8bit: Callable[..., tuple[Tensor, Tensor]]
     residual_norm: Callable[..., tuple[Tensor, Tensor]]
     qk_norm_rope: Callable[..., Tensor]
-    text_attention: Callable[..., tuple[Tensor, Tensor]]
+    text_attention: Callable[..., tuple[Tensor, Tensor, Tensor]]
     quantise: Callable[..., tuple[Tensor, Tensor]]
     linear: Callable[..., tuple[Tensor, Tensor]]
     linear_gelu: Callable[..., tuple[Tensor, Tensor]]

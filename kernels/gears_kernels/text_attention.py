@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gears_kernels import fp8
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe, opaque
 
@@ -26,14 +27,16 @@ def reference(
     logit_bias: Tensor,
     counts: Tensor,
     slots: Tensor,
+    scales: Tensor | None,
     short: int,
     eps: float,
-) -> tuple[Tensor, Tensor]:
-    """For the first `short` rows their attention shares, [.., heads * FOLDED_KEYS]; for the others their output.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For the first `short` rows their attention shares, [.., heads * FOLDED_KEYS]; for the others, output and sizes.
 
     `query` is [rows, tokens, width], and `squares` each token's sum of them. `store` is [slots, keys, 2, heads,
     head_dim]: keys that carry the softmax scale and the weight of the query's norm, and values. `logit_bias` is
-    [slots, keys], and minus infinity from `counts[slot]` on.
+    [slots, keys], and minus infinity from `counts[slot]` on. With `scales`, at which each slot's values fit E4M3, the
+    output is FP8.
     """
     # Reading the longest count would stall a GPU, and cannot be captured.
     used = max(FOLDED_KEYS, int(counts[slots].max())) if query.is_cpu and not torch.compiler.is_compiling() else None
@@ -50,7 +53,8 @@ def reference(
     mixed = q[short:]
     if len(mixed):
         mixed = F.scaled_dot_product_attention(mixed, key[short:], value[short:], mask[short:].to(q.dtype), scale=1.0)
-    return logits.softmax(-1).to(query.dtype).transpose(1, 2).flatten(2), mixed.transpose(1, 2).flatten(2)
+    shares, mixed = (x.transpose(1, 2).flatten(2) for x in (logits.softmax(-1).to(query.dtype), mixed))
+    return shares, *(fp8.unscaled(mixed) if scales is None else fp8.within(mixed, scales[slots[short:], None]))
 
 
 @triton.jit
@@ -61,7 +65,9 @@ def _text_attention(
     logit_bias: tl.tensor,
     counts: tl.tensor,
     slots: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
+    sizes: tl.tensor,
     tokens: int,
     slot_stride: int,
     capacity: int,
@@ -84,7 +90,8 @@ def _text_attention(
     logit_bias += slot * capacity
 
     q = tl.load(query + token * WIDTH + channel, inside, 0.0)
-    inverse_rms = tl.rsqrt(tl.load(squares + token, inside, 1.0) / WIDTH + eps)
+    LOG2_E: tl.constexpr = 1.4426950408889634
+    gain = LOG2_E * tl.rsqrt(tl.load(squares + token, inside, 1.0) / WIDTH + eps)
 
     peak = tl.full((TOKENS, 1), float("-inf"), tl.float32)
     mass = tl.zeros((TOKENS, 1), tl.float32)
@@ -93,10 +100,10 @@ def _text_attention(
         key = start + tl.arange(0, KEYS)
         held = key < count
         k = tl.load(store + key[:, None] * 2 * WIDTH, held[:, None], 0.0)
-        logits = tl.dot(q, tl.trans(k), input_precision="ieee") * inverse_rms
-        logits += tl.load(logit_bias + key, held, float("-inf"))[None, :]
+        logits = tl.dot(q, tl.trans(k), input_precision="ieee") * gain
+        logits += LOG2_E * tl.load(logit_bias + key, held, float("-inf"))[None, :]
         new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-        shares, fade = tl.exp(logits - new_peak), tl.exp(peak - new_peak)
+        shares, fade = tl.exp2(logits - new_peak), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * fade + tl.sum(shares, 1, keep_dims=True)
         if SHARES_ONLY:
             tl.store(out + (token * HEADS + head) * KEYS + key[None, :], shares * (1.0 / mass), inside)
@@ -104,12 +111,20 @@ def _text_attention(
             v = tl.load(store + (key[:, None] * 2 + 1) * WIDTH, held[:, None], 0.0)
             mixed = tl.dot(shares.to(v.dtype), v, mixed * fade, input_precision="ieee")
     if not SHARES_ONLY:
-        tl.store(out + token * WIDTH + channel, mixed * (1.0 / mass), inside)
+        if scales is not None:
+            scale = tl.load(scales + slot)
+            mass *= scale
+            tl.store(sizes + token, scale, inside & (head == 0))
+        tl.store(out + token * WIDTH + channel, (mixed * (1.0 / mass)).to(out.dtype.element_ty), inside)
 
 
-def _outputs(query: Tensor, squares: Tensor, store: Tensor, *more: Any) -> tuple[Tensor, Tensor]:
-    (rows, tokens, width), short = query.shape, more[-2]
-    return query.new_empty(short, tokens, store.shape[3] * FOLDED_KEYS), query.new_empty(rows - short, tokens, width)
+TUNE = {True: (64, 32, 4, 3), False: (64, 32, 4, 3)}
+
+
+def _outputs(query: Tensor, squares: Tensor, store: Tensor, *more: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, scales, short, _ = more
+    shares = query.new_empty(short, query.shape[1], store.shape[3] * FOLDED_KEYS)
+    return shares, *fp8.empty_output(query[short:], scales is not None)
 
 
 def fused(
@@ -119,18 +134,35 @@ def fused(
     logit_bias: Tensor,
     counts: Tensor,
     slots: Tensor,
+    scales: Tensor | None,
     short: int,
     eps: float,
-) -> tuple[Tensor, Tensor]:
-    shares, mixed = _outputs(query, squares, store, short, eps)
-    (_, capacity, _, heads, head_dim), tokens, tile = store.shape, query.shape[1], 64
+) -> tuple[Tensor, Tensor, Tensor]:
+    shares, mixed, sizes = _outputs(query, squares, store, scales, short, eps)
+    (_, capacity, _, heads, head_dim), tokens = store.shape, query.shape[1]
     for rows, out in ((slice(short), shares), (slice(short, None), mixed)):
+        tile, keys, warps, stages = TUNE[out is shares]
         if len(out):
             _text_attention[triton.cdiv(tokens, tile) * heads, len(out)](
-                *(query[rows].contiguous(), squares[rows].contiguous(), store, logit_bias, counts, slots[rows], out),
-                *(tokens, store.stride(0), capacity, eps, heads, head_dim, tile, FOLDED_KEYS, out is shares),
+                *(query[rows].contiguous(), squares[rows].contiguous(), store, logit_bias, counts, slots[rows]),
+                *(
+                    scales,
+                    out,
+                    sizes,
+                    tokens,
+                    store.stride(0),
+                    capacity,
+                    eps,
+                    heads,
+                    head_dim,
+                    tile,
+                    keys,
+                    out is shares,
+                ),
+                num_warps=warps,
+                num_stages=stages,
             )
-    return shares, mixed
+    return shares, mixed, sizes
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
@@ -140,7 +172,8 @@ def _example(probe: Probe) -> tuple[Any, ...]:
     query = probe.values(probe.rows, probe.tokens, probe.width, std=3.0)
     store = probe.values(3, capacity, 2, probe.heads, probe.head_dim, std=probe.head_dim**-0.5)
     slots = probe.integers([1] + [2 * (row % 2) for row in range(probe.rows - 1)])
-    return query, query.float().square().sum(-1, keepdim=True), store, logit_bias, counts, slots, 1, 1e-6
+    scales = store[:, :, 1].float().abs().flatten(1).amax(1) / 448 if probe.fp8 else None
+    return query, query.float().square().sum(-1, keepdim=True), store, logit_bias, counts, slots, scales, 1, 1e-6
 
 
 KERNEL = Kernel("text_attention", opaque("text_attention", fused, _outputs), reference, _example)

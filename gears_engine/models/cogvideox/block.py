@@ -32,7 +32,7 @@ def through_block(way: Arithmetic, block: Block, streams: list[Stream], time: Te
     projected = [way.linear(normed(stream, 0, kind), block.qkv)[0] for kind, stream in enumerate(streams)]
     attended = way.attend_normed(torch.cat([_normed_qkv(part, block.qk_norm) for part in projected], 1))
     results = []
-    for kind, part in enumerate(attended.split([stream.x.shape[1] for stream in streams], 1)):
-        stream = way.add_linear(streams[kind].x, gates[0, kind], Tokens(part.contiguous()), block.attention_out)
+    for kind, part in enumerate(attended.split([stream.x.shape[1] for stream in streams])):
+        stream = way.add_linear(streams[kind].x, gates[0, kind], part, block.attention_out)
         results.append(way.add_feed_forward(stream.x, gates[1, kind], normed(stream, 1, kind), block.up, block.down))
     return results

@@ -1,19 +1,9 @@
 """One Wan block, in the two halves that are compiled: before any prompt enters, and from there on."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
-from gears_engine.models.arithmetic import Arithmetic, Stream
+from gears_engine.models.arithmetic import Arithmetic, Prompts, Stream
 from gears_engine.models.wan.transformer import Block
-from gears_kernels.linear import Layer
-
-
-class TextRows(NamedTuple):
-    logit_bias: Tensor
-    counts: Tensor
-    slots: Tensor
-    folded_slots: Tensor
 
 
 def before_text(
@@ -32,15 +22,12 @@ def from_text(
     x: Tensor,
     query: tuple[Tensor, ...],
     time: Tensor,
-    store: Tensor,
+    text: Prompts,
     folded: Tensor,
-    text: TextRows,
+    folded_slots: Tensor,
     eps: float,
 ) -> Stream:
     """Cross-attention and the feed-forward."""
     shift, scale, gate = (block.modulation[3:] + time[:, 3:]).unbind(1)
-    shares, mixed = way.ops.text_attention(
-        *query, store, text.logit_bias, text.counts, text.slots, len(text.folded_slots), eps
-    )
-    stream = way.add_by_rows(x, [(shares, Layer(folded[text.folded_slots], None)), (mixed, block.text_out)])
+    stream = way.add_text(x, query, text, folded[folded_slots], block.text_out, eps)
     return way.add_feed_forward(x, gate, way.norm(stream, scale, shift, eps), block.up, block.down)

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from gears_engine.models.arithmetic import Arithmetic, Stream, apply
+from gears_engine.models.arithmetic import Arithmetic, Prompts, Stream, Tokens, apply
 from gears_engine.models.catalog import TEXT_TOKENS
-from gears_engine.models.wan.block import TextRows, before_text, from_text
+from gears_engine.models.wan.block import before_text, from_text
 from gears_engine.models.wan.transformer import Text, Transformer
 from gears_engine.settings import Tuning
 from gears_kernels.text_attention import FOLDED_KEYS
@@ -38,6 +38,8 @@ class WanDenoiser:
         self._folded = like.new_zeros(layers, slots, len(like), model.heads * FOLDED_KEYS)
         self._logit_bias = like.new_zeros(slots * branches, TEXT_TOKENS, dtype=torch.float32)
         self._counts = like.new_ones(slots * branches, dtype=torch.long)
+        self._scales = like.new_ones(layers, slots * branches + -(slots * branches) % 4, dtype=torch.float32)
+        """Padded, since compiled blocks expect each layer's part to start on a multiple of 16 bytes."""
         self._held: list[Text | None] = [None] * (slots * branches)
 
         self._before_text, self._from_text = before_text, from_text
@@ -52,6 +54,7 @@ class WanDenoiser:
                 self._store[:, place, :count] = text.keys_values
                 self._logit_bias[place] = text.logit_bias
                 self._counts[place].fill_(count)
+                self._scales[:, place] = text.keys_values[:, :, 1].abs().flatten(1).amax(1).float().clamp(1e-12) / 448
                 if place % self._branches == 0 and text.folded_values is not None:
                     self._folded[:, slot] = text.folded_values
                 self._held[place] = text
@@ -60,7 +63,7 @@ class WanDenoiser:
     def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
         model, eps = self._model, self._model.eps
         places = torch.cat([slots * self._branches + branch for branch in range(branches)])
-        text = TextRows(self._logit_bias, self._counts, places, slots[: len(slots) if variant else 0].clone())
+        folded_slots = slots[: len(slots) if variant else 0].clone()
 
         def per_branch(tensor: Tensor) -> Tensor:
             return torch.cat([tensor] * branches)
@@ -68,14 +71,15 @@ class WanDenoiser:
         x = model.embed(latents)
         stream = Stream(x if self._share_first_block else per_branch(x))
         time = model.block_time[per_branch(timesteps)]
-        layers = list(zip(model.arithmetic, model.blocks, self._store, self._folded, strict=True))
+        layers = list(zip(model.arithmetic, model.blocks, self._store, self._scales, self._folded, strict=True))
 
         def through_block(number: int, stream: Stream) -> Stream:
-            (way, block, store, folded), x = layers[number], stream.x
+            (way, block, store, scales, folded), x = layers[number], stream.x
             query: tuple[Tensor, ...] = self._before_text(way, block, stream, time[: len(x)], self._rope, eps)
             if len(x) < len(time):  # The branches were equal up to here.
                 x, query = per_branch(x), tuple(map(per_branch, query))
-            return self._from_text(way, block, x, query, time, store, folded, text, eps)
+            text = Prompts(store, self._logit_bias, self._counts, places, scales)
+            return self._from_text(way, block, x, query, time, text, folded, folded_slots, eps)
 
         control = None if self._control is None else stream.x + self._control
         for number in range(len(layers) - len(model.hints)):
@@ -83,7 +87,7 @@ class WanDenoiser:
             if control is not None and number in model.hints:
                 place, hint = model.hints[number]
                 control = through_block(place, Stream(control)).total()
-                stream = Arithmetic(model.ops).add_by_rows(stream.total(), [(control, hint)])
+                stream = Arithmetic(model.ops).add_by_rows(stream.total(), [(Tokens(control), hint)])
 
         shift, scale = model.output_time[per_branch(timesteps)].unbind(1)
         normed = Arithmetic(model.ops).norm(stream, scale, shift, eps)

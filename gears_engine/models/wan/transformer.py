@@ -53,7 +53,7 @@ def _plus_one(table: Tensor, *rows: int) -> Tensor:
 
 
 class Transformer(BlockStack):
-    heavy = ("qkv", "attention_out", "text_query", "up", "down")
+    heavy = ("qkv", "attention_out", "text_query", "text_out", "up", "down")
 
     def __init__(self, module: Any, ops: Ops, tuning: Tuning) -> None:
         config, embedder = module.config, module.condition_embedder
@@ -133,7 +133,7 @@ class Transformer(BlockStack):
         values = F.pad(values.transpose(1, 2), (0, 0, 0, FOLDED_KEYS - values.shape[1]))
         folded = []
         for block, layer_values in zip(self.blocks, values, strict=True):
-            weight, bias, *_ = block.text_out
+            weight, bias = block.text_out.unquantised(values.dtype), block.text_out.bias
             assert bias is not None
             # Each head's shares sum to 1, so each head can carry its part of the bias.
             folded.append(
