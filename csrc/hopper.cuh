@@ -131,10 +131,10 @@ DEVICE void copy_box(u32 to, const TensorMap& map, u32 barrier, int x0, int x1, 
 
 // Copies a box out of shared memory or, with ADD, adds it to what is there. Parts outside the tensor are left out.
 template <bool ADD>
-DEVICE void store_box(const TensorMap& map, u32 from, int x0, int x1, int x2) {
-#define OPERANDS                                                                                                      \
-  ".bulk_group [%0, {%2, %3, %4, 0, 0}], [%1]; cp.async.bulk.commit_group;" ::"l"(&map), "r"(from), "r"(x0), "r"(x1), \
-      "r"(x2)
+DEVICE void store_box(const TensorMap& map, u32 from, int x0, int x1, int x2, int x3) {
+#define OPERANDS                                                                                              \
+  ".bulk_group [%0, {%2, %3, %4, %5, 0}], [%1]; cp.async.bulk.commit_group;" ::"l"(&map), "r"(from), "r"(x0), \
+      "r"(x1), "r"(x2), "r"(x3)
   if constexpr (ADD) asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add" OPERANDS : "memory");
   else asm volatile("cp.async.bulk.tensor.5d.global.shared::cta" OPERANDS : "memory");
 #undef OPERANDS

@@ -4,7 +4,10 @@
 // consumer warpgroups either split each tile, or ALTERNATE whole tiles so that one's epilogue hides behind the other's
 // products. The loader permutes the weights' rows as it describes them, so each thread ends up with runs of 8 outputs.
 //
-// Set by the loader: BITS (16 or 8), FP16, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS, PANELS.
+// To CONVOLVE, a row is a frame and a tile's tokens are 8 lines of 16 pixels. The depth runs through the taps, for each
+// of which the copy engine fetches the tile shifted, with zeros beyond the frame.
+//
+// Set by the loader: BITS (16 or 8), FP16, CONVOLVE, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS, PANELS.
 #include "ring.cuh"
 
 enum { STORE, GELU, ADD, MEASURE };
@@ -39,7 +42,13 @@ struct Problem {
   int rows, tokens, outputs, depth_steps, tiles_per_row;
   int weights_per_row;  // Outputs, if every row has its own weights; otherwise 0.
   int band;             // Clusters' worth of tokens that pass over the weights together, and stay in the L2 cache.
+  int across, channel_steps, taps_x, taps_y, padding_x, padding_y;  // CONVOLVE only. `across` is tiles per line.
 };
+
+// Where a token is in its frame.
+DEVICE int2 pixel_of(const Problem& p, int token) {
+  return {token / TOKENS % p.across * 16, token / TOKENS / p.across * 8 + token % TOKENS / 16};
+}
 
 struct Tile {
   int row, token, column;
@@ -63,10 +72,20 @@ DEVICE void produce(const Problem& p, const TensorMap& tokens, const TensorMap& 
     const Tile tile(p, number);
     if (!tile.exists) return;
     const int run = (tile.row * p.weights_per_row + tile.column + rank * (COLUMNS / CLUSTER)) / 32;
+    const int2 corner = CONVOLVE ? pixel_of(p, tile.token) : int2{};
+    int channel = 0, x = 0, y = 0, frame = tile.row;
     for (int step = 0; step < p.depth_steps; step++) {
       const Ring at = ring.next_to_fill(TOKEN_BYTES + WEIGHT_BYTES);
       const int depth = step * (1024 / BITS);
-      copy_box<1>(at.tile(), tokens, at.full(), depth, tile.token, tile.row, 0, 0);
+      if (CONVOLVE) {
+        copy_box<1>(at.tile(), tokens, at.full(), 64 * channel, corner.x + x - p.padding_x, corner.y + y - p.padding_y,
+                    frame, 0);
+        if (++channel == p.channel_steps) channel = 0, x++;
+        if (x == p.taps_x) x = 0, y++;
+        if (y == p.taps_y) y = 0, frame++;
+      } else {
+        copy_box<1>(at.tile(), tokens, at.full(), depth, tile.token, tile.row, 0, 0);
+      }
       copy_box<CLUSTER>(at.tile() + TOKEN_BYTES + rank * (WEIGHT_BYTES / CLUSTER), weights, at.full(), depth, 0, 0, 0,
                         run);
     }
@@ -127,6 +146,7 @@ struct Epilogue {
         p.out_sizes[((i64)tile.row * p.tokens + token(first, r)) * count + index] = value;
     };
     UNROLL for (int half = 0; half < HALVES; half++) {
+      const int2 place = CONVOLVE ? pixel_of(p, first + 64 * half) : int2{first + 64 * half, tile.row};
       float half_scale[2] = {0.5f, 0.5f};
       UNROLL for (int r = 0; r < 2 * (OUT_BYTES == 1); r++) {
         const float out_scale = (length[2 * half + r] + 1e-12f) * (1.0f / 448);
@@ -162,7 +182,8 @@ struct Epilogue {
         __syncwarp();
         // ADD touches each element once, so its result does not depend on any order.
         if (lane == 0)
-          store_box<EPILOGUE == ADD>(out, shared_address(box), tile.column + 64 * panel, first + 64 * half, tile.row);
+          store_box<EPILOGUE == ADD>(out, shared_address(box), tile.column + 64 * panel, place.x, place.y,
+                                     CONVOLVE ? tile.row : 0);
         UNROLL for (int r = 0; r < 2 * (EPILOGUE == MEASURE); r++)
           per_token(2 * half + r, p.outputs / 64, tile.column / 64 + panel, quad_sum(squares[r]));
       }

@@ -3,7 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gears_engine.errors import CheckpointError, DeviceError, EndpointError, GearsError, InputError, SearchError
+from gears_engine.errors import (
+    CheckpointError,
+    DeviceError,
+    DeviceMemoryError,
+    EndpointError,
+    GearsError,
+    InputError,
+    SearchError,
+)
 from gears_engine.result import Item, Result
 from gears_engine.settings import Settings, Tuning
 from gears_engine.types import Candidate, Case, Diagnoser, Diagnosis, Fallback, Reward, Scores
@@ -18,6 +26,7 @@ __all__ = [
     "ChatDiagnoser",
     "CheckpointError",
     "DeviceError",
+    "DeviceMemoryError",
     "Diagnoser",
     "Diagnosis",
     "EndpointError",

@@ -18,7 +18,7 @@ import torch
 
 from gears_engine import compile_cache, loading
 from gears_engine.diagnosis import LocalDiagnoser
-from gears_engine.errors import DeviceError, EndpointError, GearsError, InputError, SearchError
+from gears_engine.errors import DeviceError, EndpointError, GearsError, InputError, SearchError, first_line
 from gears_engine.event_loop import EventLoop, wait_for
 from gears_engine.journal import JournaledExecutor
 from gears_engine.models.assets import wan_negative_prompt
@@ -96,11 +96,14 @@ class Engine:
         compile_cache.place_caches()
         where = loading.choose_device(device, spec, chosen)
         if diagnoser is None and diagnoses:
-            diagnoser = loading.default_diagnoser(spec, where, mllm_url, mllm_model)
+            diagnoser = loading.default_diagnoser(spec, chosen, where, mllm_url, mllm_model)
 
         def locate() -> Callable[[], loading.Models]:
             _with_negative_prompt(chosen)
-            return loading.locate_models(spec, chosen, where, speed, tuning or Tuning(), reward, reward_template, lora)
+            held_back = diagnoser.working_bytes if isinstance(diagnoser, LocalDiagnoser) else 0
+            return loading.locate_models(
+                spec, chosen, where, speed, tuning or Tuning(), reward, reward_template, lora, held_back
+            )
 
         # An endpoint is checked before anything is downloaded. A local diagnoser is a model itself, so it comes after.
         load = locate() if isinstance(diagnoser, LocalDiagnoser) else lambda: locate()()
@@ -201,10 +204,10 @@ class Engine:
         try:
             return self.executor.warm_up(settings)
         except Exception as error:
-            if not tuning.compile or isinstance(error, GearsError | torch.OutOfMemoryError):
+            if not tuning.compile or isinstance(error, GearsError):
                 raise
             # A truncated entry of torch.compile's cache can raise anything.
-            log.warning("Compiling failed, so it starts again with empty caches: %s", str(error).partition("\n")[0])
+            log.warning("Compiling failed, so it starts again with empty caches: %s", first_line(error))
         compile_cache.use_empty_caches()
         return self.executor.warm_up(settings)
 

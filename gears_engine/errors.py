@@ -23,3 +23,11 @@ class DeviceError(GearsError):
 
 class SearchError(GearsError):
     """One search produced no usable video. Other searches go on."""
+
+
+class DeviceMemoryError(SearchError):
+    """The GPU's memory ran out, even with every saving. The search's finished work is sound."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -13,7 +13,7 @@ import torch
 from gears_engine.diagnosis import ChatDiagnoser, LocalDiagnoser
 from gears_engine.errors import InputError
 from gears_engine.mini import MiniDiagnoser, MiniReward
-from gears_engine.models import layouts, videoalign
+from gears_engine.models import layouts, memory, videoalign
 from gears_engine.models.backbone import Backbone
 from gears_engine.models.catalog import ModelSpec
 from gears_engine.models.checkpoint import Modules, load_modules, read_loras
@@ -31,8 +31,6 @@ log = logging.getLogger(__name__)
 
 _CPU_PASS_FLOPS = 1e12
 """Above this a search takes hours on a CPU, so one is used only on request."""
-_OTHER_MODELS_AND_WORK_BYTES = 28e9
-"""Wan's text encoder, VideoAlign, and the activations of a pass and a decode."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Models:
     tuning: Tuning
     """The switches in force, which may be fewer than were asked for."""
     record: dict[str, Any]
-    """Weight revisions, LoRA files and the precision guard's decision."""
+    """Weight revisions, LoRA files, what is offloaded, and the precision guard's decision."""
 
 
 def choose_device(name: str | torch.device | None, spec: ModelSpec, settings: Settings) -> torch.device:
@@ -80,14 +78,23 @@ def default_reward(spec: ModelSpec) -> str:
     return "mini" if spec.name == "mini" else videoalign.DEFAULT_SOURCE
 
 
-def default_diagnoser(spec: ModelSpec, device: torch.device, url: str | None, model: str | None) -> Diagnoser:
+def default_diagnoser(
+    spec: ModelSpec, settings: Settings, device: torch.device, url: str | None, model: str | None
+) -> Diagnoser:
     if url:
         return ChatDiagnoser(url, model)
     if spec.name == "mini" and not model:
         return MiniDiagnoser()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-    transformer_bytes = 2 * spec.blocks * spec.width * (8 * spec.width + 2 * spec.ffn_width)
-    return LocalDiagnoser(model, str(device), spare_bytes=free - transformer_bytes - _OTHER_MODELS_AND_WORK_BYTES)
+    needed = memory.needed_bytes(spec, settings.geometry, default_dtype(device, spec).itemsize)
+    return LocalDiagnoser(model, str(device), spare_bytes=memory.free_bytes(device) - needed)
+
+
+def plan_memory(
+    spec: ModelSpec, settings: Settings, device: torch.device, videoalign: bool, held_back: float = 0
+) -> memory.Plan:
+    reward_bytes = videoalign * memory.REWARD_BYTES * default_dtype(device).itemsize / 2
+    free = memory.free_bytes(device) - held_back
+    return memory.plan(spec, settings.geometry, default_dtype(device, spec).itemsize, free, reward_bytes)
 
 
 def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tuning) -> tuple[Ops, Tuning]:
@@ -124,8 +131,12 @@ def locate_models(
     reward: Reward | str | os.PathLike[str] | None,
     reward_template: str | os.PathLike[str] | None,
     loras: Sequence[str] = (),
+    held_back: float = 0,
 ) -> Callable[[], Models]:
-    """Choose the kernels and find or download every file. Returns the function that loads the weights."""
+    """Choose the kernels and find or download every file. Returns the function that loads the weights.
+
+    That leaves `held_back` bytes of the device's memory to another process.
+    """
     adapters = read_loras(spec, loras)
     ops, tuning = choose_kernels(spec, device, speed, tuning)
     if reward is None:
@@ -142,15 +153,21 @@ def locate_models(
     snapshot = download_model(spec)
 
     def load() -> Models:
-        modules = load_modules(spec, snapshot.folder, device, default_dtype(device, spec), adapters)
+        plan = plan_memory(spec, settings, device, isinstance(scorer, videoalign.VideoAlignFiles), held_back)
+        modules = load_modules(spec, snapshot.folder, device, default_dtype(device, spec), adapters, plan)
+        if offloaded := [*modules.on_host, *["reward"] * plan.reward_on_host]:
+            log.info("To fit the GPU, weights stay in host memory: %s", ", ".join(offloaded).replace("_", " "))
+        # A graph cannot hold copies that make the host wait.
+        in_force = replace(tuning, graphs=tuning.graphs and not plan.host_blocks)
         backbone = build_backbone(spec, modules, ops, tuning)
         del modules  # The backbone keeps what it needs. The rest would hold GPU memory while the reward model loads.
         record = {**set_speed(backbone, speed, settings), "revisions": {"model": snapshot.revision}}
-        record["loras"] = [adapter.record for adapter in adapters]
+        record |= {"loras": [adapter.record for adapter in adapters], "offloaded": offloaded}
         if not isinstance(scorer, videoalign.VideoAlignFiles):
-            return Models(backbone, scorer, tuning, record)
+            return Models(backbone, scorer, in_force, record)
         record["revisions"]["reward"] = scorer.revision
-        return Models(backbone, videoalign.VideoAlign.from_files(scorer, device, default_dtype(device)), tuning, record)
+        model = videoalign.VideoAlign.from_files(scorer, device, default_dtype(device), plan.reward_on_host)
+        return Models(backbone, model, in_force, record)
 
     return load
 

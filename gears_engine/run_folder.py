@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
-from gears_engine.errors import GearsError, InputError
+from gears_engine.errors import DeviceMemoryError, GearsError, InputError
 from gears_engine.files import PARTIAL_PATTERN, replacing, write_whole
 from gears_engine.result import Item, Journal, Result, save_video
 from gears_engine.types import Candidate
@@ -178,9 +178,10 @@ class RunFolder:
                 log.warning("Cannot keep unfinished work in %s: %s", self.path, error.strerror)
             self._warned = True
 
-    def forget(self, item: Item) -> None:
-        """Drop a failed item's journal, which may hold the cause."""
-        shutil.rmtree(self.path / JOURNAL / item_name(item), ignore_errors=True)
+    def forget(self, item: Item, error: Exception) -> None:
+        """Drop a failed item's journal if it may hold the cause."""
+        if not isinstance(error, DeviceMemoryError):
+            shutil.rmtree(self.path / JOURNAL / item_name(item), ignore_errors=True)
 
     def close(self) -> None:
         self._lock.release()

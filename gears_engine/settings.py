@@ -182,7 +182,7 @@ class Settings:
     @property
     def savings(self) -> dict[str, Any]:
         """The switches that skip work and are on."""
-        return {option.name: value for option in OPTIONS if not option.repr and (value := getattr(self, option.name))}
+        return {name: value for name in SAVINGS if (value := getattr(self, name))}
 
     @property
     def lacks_negative_prompt(self) -> bool:
@@ -198,6 +198,7 @@ class Settings:
 
 
 OPTIONS = [setting for setting in fields(Settings) if setting.metadata]
+SAVINGS = [setting.name for setting in OPTIONS if not setting.repr]
 
 
 def at_speed(speed: str, changes: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class Evaluation:
     scores: Sequence[float]
     fault: str | None = None
     """Why the video cannot be ranked, if so."""
+    note: str | None = None
+    """What had to change for it to be decoded."""
 
 
 class Executor(Protocol):

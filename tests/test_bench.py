@@ -8,6 +8,7 @@ from scipy import stats
 
 from gears_bench.baselines import baseline
 from gears_bench.cli import main
+from gears_bench.commands import wide
 from gears_bench.commands.flops import counted_by_torch
 from gears_bench.intervals import mean_with_interval, paired
 from gears_bench.similarity import psnr, ssim
@@ -46,7 +47,7 @@ def test_the_flop_formula_equals_torchs_counter_at_any_size(name):
 def test_search_reports_every_part(bench):
     figures = bench("search", "--mllm-latency", "0.5", "--mllm-searches", "1", "--warm-caches")
     rows = figures["search"]
-    assert list(rows) == ["exact", "exact, 0.5 s MLLM, 1 prompts", "fast", "same-attention", "stock"]
+    assert list(rows) == ["exact", "exact, 0.5 s MLLM, 1 prompts", "fast", "turbo", "same-attention", "stock"]
     assert rows["exact"]["speed_over_stock"] == pytest.approx(rows["stock"]["seconds"] / rows["exact"]["seconds"], 1e-3)
     assert rows["exact, 0.5 s MLLM, 1 prompts"]["idle_seconds"] > 0
     assert figures["accuracy"]["engine"]["rollout_error"] < 1e-4
@@ -122,3 +123,13 @@ def test_psnr_and_ssim_match_their_closed_forms():
     assert ssim(flat + 51, flat) == pytest.approx((2 * 151 * 100 + 2.55**2) / (151**2 + 100**2 + 2.55**2))
     wave = np.tile(np.array([-3, -2, -1, 0, 1, 2, 3])[:, None, None] * 10, (1, 2, 14, 3))  # Variance 400.
     assert ssim(100 + wave, 100 - wave) == pytest.approx((-800 + 7.65**2) / (800 + 7.65**2))
+
+
+def test_wide_scales_a_short_sample_up_and_times_methods_whole(bench, monkeypatch):
+    monkeypatch.setitem(wide.CASES, "gears", {"method": "gears", "steps": 2, "prompts": 2})
+    figures = bench("wide", "--cases", "17-frames", "gears", "--stacks", "exact", "stock", "--steps", "50")
+    for stack in ("exact", "stock"):
+        short, whole = figures["17-frames"][stack], figures["gears"][stack]
+        assert short["default_search_seconds"] > 0.712 * short["ms_per_pass"] + 0.0099 * short["ms_per_decode"]
+        assert (whole["nfe"], whole["searches"], "default_search_seconds" in whole) == (36, 2, False)
+    assert figures["gears"]["exact"]["cli_seconds"] > 0

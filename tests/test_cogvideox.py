@@ -84,10 +84,11 @@ def test_fast_runs_in_8_bits_and_stays_close(open_engine, tmp_path):
     assert 0 < distance < 0.2 * unrelated
 
 
-def test_a_pass_and_a_decode_read_no_values_on_the_host_so_a_graph_can_hold_them(open_engine, folder):
+def test_a_pass_and_a_decode_read_no_values_on_the_host_so_a_graph_can_hold_them(open_engine, folder, monkeypatch):
     engine = open_engine(folder)
     backbone, geometry = engine.executor.backbone, engine.settings.geometry
     denoiser, (tokens, values) = backbone.denoiser(geometry, 1, 2), backbone.latent_shape(geometry)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         latents, index = torch.empty(1, tokens * values), torch.empty(1, dtype=torch.long)
         assert backbone.decode(denoiser(latents, index, index, None, 2)[0], geometry).shape == (9, 32, 48, 3)

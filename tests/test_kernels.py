@@ -16,6 +16,7 @@ from scipy import stats
 
 from gears_kernels import (
     attention,
+    conv,
     fp8,
     hopper_attention,
     hopper_linear,
@@ -77,6 +78,7 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
         *(("attention.cu", hopper_attention.defines(*shape, torch.float16)) for shape in hopper_attention.LAYOUTS),
         ("attention.cu", hopper_attention.defines(8, 128, fp8.E4M3)),
         *(("linear.cu", hopper_linear.defines(*choice)) for choice in linears),
+        *(("linear.cu", hopper_linear.defines(16, 0, layout, torch.float16, True)) for layout in hopper_linear.LAYOUTS),
         ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128, "RUN": 64, "LONGEST": 506}),
     ):
         cubin, report = nvrtc.compile_cubin(file, defines)
@@ -228,3 +230,31 @@ def test_rows_with_weights_of_their_own_and_deep_layers(depth, tokens, dtype):
         with skipped_if_unsupported():
             hopper_linear.add_fused(stream, 0, None, x, None, *layer)
         assert relative_error(stream, wanted) < 0.004
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("pixels", "weight", "padding"),
+    [
+        ((3, 1, 1), (192, 3, 3, 3, 64), (1, 1)),
+        ((5, 60, 105), (384, 3, 3, 2, 192), (1, 0)),
+        ((3, 17, 33), (512, 1, 2, 2, 256), (1, 1)),
+        ((4, 9, 16), (768, 3, 1, 1, 384), (0, 0)),
+    ],
+    ids=str,
+)
+def test_convolutions_of_any_size_and_taps(pixels, weight, padding, dtype):
+    probe = on_gpu(dtype=dtype)
+    x, weight = probe.values(*pixels, 2 * weight[-1])[..., ::2], probe.values(*weight, std=0.02)
+    wanted = F.conv3d(x.movedim(-1, 0).double(), weight.movedim(-1, 1).double(), padding=(0, *padding))
+    with skipped_if_unsupported():
+        assert relative_error(conv.fused(x, weight, padding), wanted.movedim(0, -1)) < 0.003
+
+
+@pytest.mark.gpu
+def test_a_convolution_past_two_billion_elements_is_right():
+    probe = on_gpu()
+    x, weight = torch.randn(60, 480, 416, 192, device="cuda", dtype=probe.dtype), probe.values(192, 3, 3, 3, 192)
+    with skipped_if_unsupported():
+        assert relative_error(conv.fused(x, weight, (1, 1))[-1:], conv.reference(x[-3:], weight, (1, 1))) < 0.005

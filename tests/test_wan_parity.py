@@ -1,7 +1,6 @@
 """Whole rollouts and decodes against the stock diffusers pipeline."""
 
 import asyncio
-import weakref
 from unittest import mock
 
 import numpy as np
@@ -10,9 +9,11 @@ import torch
 from diffusers import WanPipeline, WanVACEPipeline
 
 from gears_engine import Item, Tuning
+from gears_engine.models.decoding import CausalConv, Memory
 from gears_engine.models.wan import vae
 from gears_engine.search import Context
-from gears_kernels.selection import relative_error
+from gears_kernels.kernel import Probe
+from gears_kernels.selection import relative_error, select
 from gears_kernels.solver_step import keyed_noise
 from tests.support.wan import SETTINGS, flow_scheduler, save_tiny_wan
 
@@ -105,25 +106,6 @@ def test_the_delivered_frames_match_diffusers(open_engine, pipeline, monkeypatch
     assert np.abs(ours - theirs).max() < 0.55
 
 
-def test_a_decode_that_runs_out_of_memory_is_repeated_in_smaller_chunks(open_engine, pipeline, monkeypatch):
-    decode_chunk, failed_attempts = vae.Decoder._decode_chunk, []
-
-    def with_little_memory(decoder, latent, memory):
-        frames = decode_chunk(decoder, latent, memory)
-        if len(latent) > 1:
-            failed_attempts.append(weakref.ref(frames))
-            raise torch.OutOfMemoryError
-        assert failed_attempts[0]() is None
-        return frames
-
-    monkeypatch.setattr(vae.Decoder, "_decode_chunk", with_little_memory)
-    engine = open_engine(method="base")
-    theirs = 255 * stock(pipeline, Context(None, Item("a koala"), engine.settings), "sde", "np")[0]
-    for _ in range(2):
-        assert np.abs(engine.generate("a koala").video - theirs).max() < 0.55
-    assert len(failed_attempts) == 1
-
-
 @pytest.fixture(scope="module")
 def tiny_vace(tmp_path_factory):
     return save_tiny_wan(tmp_path_factory.mktemp("vace"), vace=True)
@@ -142,6 +124,7 @@ def test_vace_matches_its_pipeline_given_no_video(open_engine, tiny_vace, prompt
 def test_a_convolution_that_makes_several_pixels_at_once_is_the_same_convolution(pixels):
     torch.manual_seed(0)
     conv, x = torch.nn.Conv3d(4, 3, 3), torch.randn(3, 5, 16, 4)
-    ours = vae.CausalConv(conv, torch.float32, pixels)(x, lambda into: into.copy_(x), {}) + conv.bias
+    ops = select(Probe(x.device, x.dtype, 1, 16))
+    ours = CausalConv(conv, torch.float32, ops, pixels)(x, lambda into: into.copy_(x), Memory(x)) + conv.bias
     wanted = conv(torch.nn.functional.pad(x.movedim(-1, 0), (1, 1, 1, 1, 2, 0))).movedim(0, -1)
     torch.testing.assert_close(ours, wanted)

@@ -6,6 +6,8 @@ All keep encoded prompts and carried scores, as the engine does, and take the so
 import asyncio
 import copy
 import functools
+import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,7 +18,7 @@ from torch import Tensor
 from gears_bench.stock import STOCK
 from gears_bench.workload import Workload
 from gears_engine import Item, Settings
-from gears_engine.models.weights import channels_last_copy
+from gears_engine.loading import default_dtype
 from gears_engine.runtime.runner import to_bytes
 from gears_engine.search import Context, Sample, method_named
 from gears_engine.search.planning import IdleExecutor
@@ -28,7 +30,10 @@ from gears_kernels import attention
 class Baseline(IdleExecutor):
     """An executor that does each request at once, one after another."""
 
-    def __init__(self, workload: Workload, transformer: Any, vae: Any, batch_branches: bool) -> None:
+    def __init__(
+        self, workload: Workload, transformer: Any, vae: Any, batch_branches: bool, attention: str = "sdpa"
+    ) -> None:
+        self.attention, self.stages = attention, defaultdict[str, float](float)
         self._workload, self._device, self._batch_branches = workload, workload.device, batch_branches
         self._model = STOCK[workload.spec.family](workload.spec, workload.modules, transformer, vae)
         self.embed = functools.lru_cache(16)(self._model.embed)
@@ -64,25 +69,39 @@ class Baseline(IdleExecutor):
         x, previous = rollout.state or torch.zeros(2, device=self._device)
         for keep, std, key in rollout.noisings:
             x = keep * x + std * self.noise(key, settings)
-        texts = [self.embed(prompt) for prompt in (rollout.prompt, settings.negative_prompt)[: settings.branches]]
+        with self._stage("text"):
+            texts = [self.embed(prompt) for prompt in (rollout.prompt, settings.negative_prompt)[: settings.branches]]
+        with self._stage("denoise"):
+            return self._denoise(x, previous, rollout, texts)
+
+    def _denoise(self, x: Tensor, previous: Tensor, rollout: Rollout, texts: list[Tensor]) -> tuple[Tensor, Tensor]:
         for step, passes in zip(rollout.steps, rollout.passes, strict=True):
             estimate = previous
             if passes:
                 branches = self.predict(x, step.timestep, texts[:passes])
                 if passes == len(texts):
                     difference = branches[:1] - branches[-1:]
-                estimate = step.p * x + step.q * (branches[:1] + (settings.guidance - 1) * difference)
+                estimate = step.p * x + step.q * (branches[:1] + (rollout.settings.guidance - 1) * difference)
             x = step.a * x + step.b * estimate + step.c * previous + step.d * torch.randn_like(x)
             previous = estimate
         return x, previous
 
     async def evaluate(self, state: Any, settings: Settings, prompt: str) -> Evaluation:
-        video = to_bytes(self.decode(state[0]))
-        scores = self._workload.reward.score(video, prompt, self._workload.spec.fps)
+        with self._stage("decode"):
+            video = to_bytes(self.decode(state[0]))
+        with self._stage("score"):
+            scores = self._workload.reward.score(video, prompt, self._workload.spec.fps)
         return Evaluation(video.cpu().numpy(), torch.as_tensor(scores).tolist())
 
     async def diagnose(self, case: Case) -> Diagnosis:
         return await self._workload.diagnoser.diagnose(case)
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._workload.synchronize()
+        self.stages[name] += time.perf_counter() - started
 
 
 @contextmanager
@@ -93,15 +112,24 @@ def baseline(name: str, workload: Workload) -> Iterator[Baseline]:
         transformer, vae = _tuned_transformer(transformer, name == "tuned-8"), sixteen_bit_vae(workload)
         # diffusers cannot find every build of FlashAttention-3, so it is handed the best library directly.
         attend = attention.kernel(workload.library).fused
-        patch = stock.attending_with(lambda q, k, v: attend(q, k, v, q.shape[-1] ** -0.5))
+        # Some builds have no fp16. The compiler puts the casts into the neighbouring kernels.
+        dtype = default_dtype(workload.device)
+        patch = stock.attending_with(
+            lambda q, k, v: attend(q.to(dtype), k.to(dtype), v.to(dtype), q.shape[-1] ** -0.5).to(q.dtype)
+        )
     elif stock.vae_in_16_bits:
         vae = torch.nn.Module.to(copy.deepcopy(vae), transformer.proj_out.weight.dtype)
-    with patch, torch.no_grad():
-        yield Baseline(workload, transformer, vae, batch_branches=name != "stock")
+    with patch, torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64):
+        yield Baseline(workload, transformer, vae, name != "stock", "sdpa" if name == "stock" else workload.library)
 
 
 def sixteen_bit_vae(workload: Workload) -> Any:
-    return channels_last_copy(workload.modules.vae, workload.modules.transformer.proj_out.weight.dtype)
+    """A channels-last copy in the transformer's number type."""
+    vae = torch.nn.Module.to(copy.deepcopy(workload.modules.vae), workload.modules.transformer.proj_out.weight.dtype)
+    for parameter in vae.parameters():
+        if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.ndim):
+            parameter.data = parameter.data.contiguous(memory_format=layout)
+    return vae
 
 
 def sharing_weights(module: Any) -> Any:

@@ -1,5 +1,6 @@
 """The named models at their published shapes, with random weights."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,4 +31,11 @@ def random_modules(spec: ModelSpec, device: torch.device, dtype: torch.dtype) ->
     words = word_tokenizer()
     words.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
-    return Modules(tokenizer, **parts)
+    return Modules(tokenizer, parts["transformer"], parts["vae"], parts["text_encoder"])
+
+
+def save_random_pipeline(folder: Path, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
+    from gears_bench.stock import STOCK
+
+    modules = random_modules(spec, device, dtype)
+    STOCK[spec.family](spec, modules, modules.transformer, modules.vae).pipeline.save_pretrained(folder)

@@ -1,5 +1,8 @@
 """VideoAlign at its published shapes with random weights: the real cost, meaningless scores, no download."""
 
+import shutil
+from pathlib import Path
+
 import torch
 from transformers import PreTrainedTokenizerFast
 
@@ -7,26 +10,38 @@ from gears_bench.random_weights import CONFIGS, WORDS, fill, word_tokenizer
 from gears_engine.models.assets import PLACEHOLDER
 from gears_engine.models.videoalign import VideoAlign
 from gears_engine.models.videoalign.config import read_config
+from gears_engine.models.videoalign.files import WHOLE_MODEL
 from gears_engine.models.videoalign.network import KEEP_FP32, Network, read_base_config
 from gears_engine.models.videoalign.tokens import REWARD_TOKENS, VIDEO_TOKEN, Conversation
 
+_CONFIG, _BASE = CONFIGS / "VideoReward" / "model_config.json", CONFIGS / "Qwen2-VL-2B-Instruct"
 _VOCABULARY = 151_660
 # Qwen's tokens before, between and after the video and the three reward tokens in the real chat, without the prompt.
 _GAPS = (15, 293, 266, 236, 8)
 
 
 def random_videoalign(device: torch.device, dtype: torch.dtype, seed: int = 0) -> VideoAlign:
-    config = read_config(CONFIGS / "VideoReward" / "model_config.json")
-    module = Network(read_base_config(CONFIGS / "Qwen2-VL-2B-Instruct", _VOCABULARY), config)
+    config = read_config(_CONFIG)
+    module = Network(read_base_config(_BASE, _VOCABULARY), config)
     fill(module, device, dtype, seed, KEEP_FP32)
-    return VideoAlign(module, _conversation(), config, revision=None)
+    return VideoAlign(module, Conversation(*_tokenizer_and_template()), config, revision=None)
 
 
-def _conversation() -> Conversation:
-    tokenizer = word_tokenizer()
+def save_random_videoalign(folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    """In the published layout, with the prompt template as `template.txt`."""
+    tokenizer, template = _tokenizer_and_template()
+    tokenizer.save_pretrained(folder / "checkpoint-1" / "tokenizer")
+    torch.save(random_videoalign(device, dtype).module.state_dict(), folder / "checkpoint-1" / WHOLE_MODEL)
+    shutil.copytree(_BASE, folder / read_config(_CONFIG).base)
+    shutil.copy(_CONFIG, folder)
+    (folder / "template.txt").write_text(template)
+
+
+def _tokenizer_and_template() -> tuple[PreTrainedTokenizerFast, str]:
+    tokenizer = word_tokenizer(_VOCABULARY - 1 - len(REWARD_TOKENS))
     tokenizer.add_special_tokens([VIDEO_TOKEN, *REWARD_TOKENS])
     vq, mq, ta = REWARD_TOKENS
     marks = (VIDEO_TOKEN, vq, mq, f" {PLACEHOLDER}{ta}", "")
     template = "".join(" ".join(WORDS[:gap]) + mark for gap, mark in zip(_GAPS, marks, strict=True))
     chat = "{{ messages[0].content[1].text }}"
-    return Conversation(PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat), template)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat), template

@@ -29,9 +29,14 @@ def fill(
     load_strict(module, state, CONFIGS, device, dtype, keep_fp32)
 
 
-def word_tokenizer() -> Tokenizer:
-    """Each word is one token, chosen by its first two letters. Ids 0 and 1 are `<pad>` and `</s>`."""
-    vocabulary = {word: id_ for id_, word in enumerate(["<pad>", "</s>", "?", *WORDS])}
+def word_tokenizer(size: int = 0) -> Tokenizer:
+    """Each word is one token, chosen by its first two letters. Ids 0 and 1 are `<pad>` and `</s>`.
+
+    Made-up words, which only decoding reaches, fill the vocabulary up to `size`.
+    """
+    words = ["<pad>", "</s>", "?", *WORDS]
+    words += (f"{WORDS[id_ % len(WORDS)]}{id_}" for id_ in range(len(words), size))
+    vocabulary = {word: id_ for id_, word in enumerate(words)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Lowercase(), normalizers.Replace(Regex(r"(?<=\w\w)\w+"), "")]

@@ -13,7 +13,7 @@ from diffusers.models.transformers import transformer_wan
 from torch import Tensor
 
 from gears_engine.models.catalog import ModelSpec
-from gears_engine.models.checkpoint import Modules
+from gears_engine.models.checkpoint import PARTS, Modules
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Of [rows, tokens, heads, head_dim] tensors."""
@@ -26,7 +26,9 @@ class Stock:
     def __init__(self, spec: ModelSpec, modules: Modules, transformer: Any, vae: Any) -> None:
         self.transformer, self.vae, self.device = transformer, vae, modules.vae.device
         self.text_tokens = spec.text_tokens
-        self.pipeline = self.pipeline_class(**vars(modules), scheduler=None)
+        self.pipeline = self.pipeline_class(
+            **{part: getattr(modules, part) for part in ("tokenizer", *PARTS)}, scheduler=None
+        )
 
     def embed(self, prompt: str) -> Tensor:
         options = {"max_sequence_length": self.text_tokens, "device": self.device}

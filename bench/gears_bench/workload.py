@@ -5,9 +5,10 @@ import asyncio
 import contextlib
 import functools
 import gc
-import itertools
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,12 +19,13 @@ from gears_engine import Case, Diagnoser, Diagnosis, Engine, Item, Reward, Tunin
 from gears_engine.cli.options import settings_from
 from gears_engine.models.catalog import describe
 from gears_engine.models.checkpoint import load_modules
+from gears_engine.settings import at_speed
 from gears_kernels import attention
 from gears_kernels.kernel import Probe
 from gears_kernels.selection import verify
 
 # Fewer text tokens make cross-attention cheaper, so stand-in texts are as long as real ones.
-_NEGATIVE_WORDS = 136
+NEGATIVE_PROMPT = " ".join(WORDS[:136])
 """Wan's negative prompt has 137 characters."""
 _ADDED_WORDS = 60
 _PROMPTS = (
@@ -32,6 +34,15 @@ _PROMPTS = (
     "waves on a beach at sunset, in cyberpunk style",
     "a red tram turning a corner in the rain",
 )
+
+
+T = TypeVar("T")
+
+
+class Job(NamedTuple):
+    items: Sequence[Item]
+    changes: dict[str, Any]
+    """To the workload's settings."""
 
 
 class ScriptedDiagnoser(Diagnoser):
@@ -51,9 +62,10 @@ class Workload:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.spec = spec = describe(arguments.model)
-        self.settings = spec.settings(**settings_from(arguments))
+        self._asked = settings_from(arguments)
+        self.settings = spec.settings(**self._asked)
         if self.settings.negative_prompt is None:
-            self.settings = replace(self.settings, negative_prompt=" ".join(WORDS[:_NEGATIVE_WORDS]))
+            self.settings = replace(self.settings, negative_prompt=NEGATIVE_PROMPT)
         self.device = loading.choose_device(arguments.device, spec, self.settings)
         self.tuning = Tuning(arguments.attention, arguments.max_batch)
         self.speed: str = arguments.speed
@@ -72,29 +84,46 @@ class Workload:
 
     @functools.cached_property
     def library(self) -> str:
-        """The best attention that can be had without this engine."""
-        probe = Probe(self.device, loading.default_dtype(self.device, self.spec), self.spec.heads, self.spec.head_dim)
+        """The best attention that can be had without this engine, if need be by handing it bf16 in place of fp16."""
+        probe = Probe(self.device, loading.default_dtype(self.device), self.spec.heads, self.spec.head_dim)
         for name in (name for name in attention.BACKENDS if name != "hopper" and self.device.type == "cuda"):
             with contextlib.suppress(Exception):
                 verify(attention.kernel(name), probe)
                 return name
         return "sdpa"
 
-    def items(self, count: int) -> list[Item]:
-        prompts = itertools.cycle(mini.PROMPTS if self.spec.name == "mini" else _PROMPTS)
-        return [Item(prompt, seed) for seed, prompt in zip(range(42, 42 + count), prompts, strict=False)]
+    def items(self, count: int, words: int = 0) -> list[Item]:
+        """No two prompts of a published model are alike, so each is encoded. Each has at least `words`."""
+        prompts = mini.PROMPTS if self.spec.name == "mini" else _PROMPTS
+        items = []
+        for number in range(count):
+            text = prompts[number % len(prompts)].split()
+            added = max(words - len(text), self.is_random and number >= len(prompts))
+            items.append(Item(" ".join([*text, *WORDS[number % 300 : number % 300 + added]]), 42 + number))
+        return items
 
     def engine(self, tuning: Tuning | None = None, speed: str | None = None) -> Engine:
         speed = speed or self.speed
         ops, tuning = loading.choose_kernels(self.spec, self.device, speed, tuning or self.tuning)
         backbone = loading.build_backbone(self.spec, self.modules, ops, tuning)
         models = loading.Models(backbone, self.reward, tuning, loading.set_speed(backbone, speed, self.settings))
-        return Engine(self.spec, self.settings, self.diagnoser, lambda: models)
+        settings = self.settings.changed(**self.savings(speed))
+        return Engine(self.spec, settings, self.diagnoser, lambda: models)
+
+    def savings(self, speed: str) -> dict[str, Any]:
+        """The settings that a tier adds to those that were asked for."""
+        return {name: value for name, value in at_speed(speed, self._asked).items() if value != self._asked[name]}
 
     def release_memory(self) -> None:
         """Free what an earlier contender left behind, so that it does not count towards the next one's peak."""
         gc.collect()
         torch.cuda.empty_cache()
+
+    def timed(self, work: Callable[[], T]) -> tuple[float, T]:
+        self.synchronize()
+        started, outcome = time.perf_counter(), work()
+        self.synchronize()
+        return time.perf_counter() - started, outcome
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -5,7 +5,7 @@ from typing import Any
 
 from gears_engine.errors import InputError
 from gears_engine.models.catalog import ModelSpec
-from gears_engine.settings import OPTIONS, SPEEDS, TURBO, Settings, Tuning, at_speed
+from gears_engine.settings import OPTIONS, SAVINGS, SPEEDS, TURBO, Settings, Tuning, at_speed
 
 
 def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> None:
@@ -18,7 +18,7 @@ def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> No
     savings = parser.add_argument_group("skipping work", "These go with any --speed. 0 turns one off.")
     for setting in OPTIONS:
         flag, summary, default = setting.name.replace("_", "-"), setting.metadata["summary"], setting.default
-        if not setting.repr:
+        if setting.name in SAVINGS:
             summary += (
                 f" ({shown(setting.name, TURBO[setting.name])} in turbo, else off)" if setting.name in TURBO else ""
             )

@@ -118,7 +118,7 @@ class Dispatcher:
         if isinstance(outcome, Packed):
             self._progress.add(self._folder.add(outcome, seat.environment))
         else:
-            self._folder.forget(item)
+            self._folder.forget(item, outcome)
             self._progress.fail(item, outcome)
 
     def _take(self, seat: _Seat) -> list[Item]:

@@ -26,7 +26,8 @@ MODELS = {
     "Qwen/Qwen3.5-2B": 4.6e9,
     "Qwen/Qwen3.5-0.8B": 1.8e9,
 }
-_WORKING_BYTES = 2.5e9  # An estimate for the child's CUDA context, activations and cache.
+_REPLY_BYTES = 1.5e9  # An estimate for activations and cache.
+_WORKING_BYTES = _REPLY_BYTES + 1e9  # With the child's CUDA context.
 _WORKER = ("-m", "gears_engine.diagnosis.worker")
 _LONGEST_LINE = 2**24
 
@@ -65,6 +66,11 @@ class LocalDiagnoser(Rewriter):
         self._revision = ""
         self._asked = 0
         self._child: asyncio.subprocess.Process | None = None
+
+    @property
+    def working_bytes(self) -> float:
+        """Device memory that a reply takes beyond what the loaded model holds."""
+        return 0 if self.device == "cpu" else _REPLY_BYTES
 
     def describe(self) -> dict[str, str]:
         return {"kind": "local", "model": self.model, "revision": self._revision, "device": self.device}

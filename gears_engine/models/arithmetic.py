@@ -15,7 +15,12 @@ from gears_kernels.selection import Ops
 def layer_of(*modules: Any) -> Layer:
     """The weights of some linear modules, as one layer whose output is theirs side by side."""
     weights, biases = ([getattr(module, name).data for module in modules] for name in ("weight", "bias"))
-    return Layer(weights[0], biases[0]) if len(modules) == 1 else Layer(torch.cat(weights), torch.cat(biases))
+    if len(modules) == 1:
+        return Layer(weights[0], biases[0])
+    joined = torch.cat(weights)
+    for module, part in zip(modules, joined.split([len(weight) for weight in weights]), strict=True):
+        module.weight.data = part  # Frees the original: a second copy of Wan-14B's would take 10 GB.
+    return Layer(joined, torch.cat(biases))
 
 
 def apply(layer: Layer, x: Tensor) -> Tensor:

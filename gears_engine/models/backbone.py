@@ -1,6 +1,7 @@
 """What the runtime needs from a video model."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from enum import IntEnum
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,14 @@ from torch import Tensor
 from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.types import Geometry
 from gears_kernels.selection import Ops
+
+
+class Thrift(IntEnum):
+    """How much speed a decode gives up for memory. Each includes the one before, and only rounding can differ."""
+
+    NONE = 0
+    SMALLEST_CHUNKS = 1
+    HISTORY_ON_HOST = 2
 
 
 class Denoiser(Protocol):
@@ -21,7 +30,7 @@ class Denoiser(Protocol):
         """Give `slot` one encoded prompt per guidance branch, and return its variant."""
 
     def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
-        """Predict the first `branches`, as [branches, rows, size], from fp32 [rows, size], without waiting for the GPU."""
+        """Predict [first `branches`, rows, size] from fp32 [rows, size], without waiting for the GPU."""
 
 
 class Backbone(Protocol):
@@ -49,5 +58,5 @@ class Backbone(Protocol):
 
     def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> Denoiser: ...
 
-    def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
+    def decode(self, latent: Tensor, geometry: Geometry, thrift: Thrift = Thrift.NONE) -> Tensor:
         """Frames as [frames, height, width, 3], nominally in -1 .. 1."""

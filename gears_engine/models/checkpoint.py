@@ -17,6 +17,8 @@ from gears_engine.models import layouts
 from gears_engine.models.catalog import ModelSpec
 from gears_engine.models.hub import fetch
 from gears_engine.models.lora import Lora, merged, parse_entry, read_lora
+from gears_engine.models.memory import Plan
+from gears_engine.models.offload import Ferry
 from gears_engine.models.tokenizer import load_tokenizer
 from gears_engine.models.wan import original
 from gears_engine.models.weights import Stored, load_strict, read_tensors
@@ -36,6 +38,8 @@ class Modules:
     transformer: Any
     vae: Any
     text_encoder: Any
+    on_host: Sequence[str] = ()
+    """The parts of which some weights are in host memory."""
 
 
 def empty_module(spec: ModelSpec, part: str, config: dict[str, Any]) -> Any:
@@ -66,23 +70,51 @@ def read_loras(spec: ModelSpec, entries: Sequence[str]) -> list[Lora]:
 
 
 def load_modules(
-    spec: ModelSpec, folder: Path, device: torch.device, dtype: torch.dtype, loras: Sequence[Lora] = ()
+    spec: ModelSpec,
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    loras: Sequence[Lora] = (),
+    plan: Plan | None = None,
 ) -> Modules:
+    plan, on_host = plan or Plan(), []
     tokenizer = load_tokenizer(folder / (layouts.ORIGINAL_TOKENIZER if spec.original_layout else "tokenizer"))
 
     def load(part: str) -> Any:
         source, config, tensors = (original.read_part if spec.original_layout else _read_part)(folder, part)
         module = empty_module(spec, part, config)
+        pieces = _host_pieces(part, module, plan, dtype)
         if part == "text_encoder":
-            _tie_embedding(source, tensors, device, dtype)
+            _tie_embedding(source, tensors, torch.device("cpu") if pieces else device, dtype)
         change = functools.partial(merged, loras) if loras and part == "transformer" else None
-        load_strict(module, tensors, source, device, *precision_of(part, module, dtype), change)
+        prefixes = (*(f"{name}." for name in pieces), *(_EMBEDDING_NAMES if pieces else ()))
+        load_strict(module, tensors, source, device, *precision_of(part, module, dtype), change, prefixes)
+        if pieces:
+            on_host.append(part)
+        if part == "text_encoder" and pieces:
+            ferry = Ferry(device)
+            for name in pieces[1:]:
+                ferry.serve(module.get_submodule(name))
         return module
 
-    modules = Modules(tokenizer, *map(load, PARTS))
+    transformer, vae, text_encoder = map(load, PARTS)
+    modules = Modules(tokenizer, transformer, vae, text_encoder, on_host)
     if len(tokenizer) > (rows := modules.text_encoder.config.vocab_size):
         raise CheckpointError(f"the tokenizer in {folder} has {len(tokenizer)} tokens, but the encoder only {rows}")
     return modules
+
+
+def _host_pieces(part: str, module: Any, plan: Plan, dtype: torch.dtype) -> list[str]:
+    """The submodules that stay in host memory. Of the text encoder's, the embedding goes first and never moves."""
+    if part == "transformer":
+        stacks = [(name, stack) for name, stack in module.named_children() if name.endswith("blocks")]
+        blocks = [f"{name}.{i}" for name, stack in sorted(stacks) for i in range(len(stack))]
+        return blocks[len(blocks) - plan.host_blocks :]
+    if part == "vae":
+        return []
+    names = ["shared", *(f"encoder.block.{i}" for i in range(len(module.encoder.block)))]
+    sizes = [dtype.itemsize * sum(p.numel() for p in module.get_submodule(name).parameters()) for name in names]
+    return [name for i, name in enumerate(names) if sum(sizes[i:]) > plan.text_encoder_bytes]
 
 
 def _read_part(folder: Path, part: str) -> Stored:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gears_engine.errors import CheckpointError
+from gears_engine.errors import CheckpointError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -30,6 +30,5 @@ def fetch(source: str, patterns: Sequence[str], revision: str | None = None) -> 
     try:
         folder = Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client raises its own, its HTTP library's and OS errors.
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"{source!r} is not a folder, and downloading it failed: {cause}") from error
+        raise CheckpointError(f"{source!r} is not a folder, and downloading it failed: {first_line(error)}") from error
     return Snapshot(folder, folder.name)

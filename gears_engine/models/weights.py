@@ -1,6 +1,5 @@
 """Strict weight loading: every tensor of a checkpoint is used, and every tensor of the model is filled."""
 
-import copy
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from gears_engine.errors import CheckpointError
+from gears_engine.errors import CheckpointError, first_line
 from gears_engine.files import read_json
 
 _NAMES_SHOWN = 6
@@ -30,8 +29,7 @@ def read_file(path: Path) -> dict[str, torch.Tensor]:
             return load_file(path)
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # Unpickling a damaged file can raise anything.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CheckpointError(f"cannot read {path}: {cause}") from error
+        raise CheckpointError(f"cannot read {path}: {first_line(error)}") from error
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise CheckpointError(f"{path} is not a flat dictionary: it holds something other than named tensors")
     return dict(state)
@@ -52,11 +50,12 @@ def load_strict(
     dtype: torch.dtype,
     keep_fp32: Collection[str] = (),
     change: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
+    on_host: tuple[str, ...] = (),
 ) -> None:
     """Fill `module`, built under `accelerate.init_empty_weights()`, and ready it for inference on `device`.
 
     A tensor stays in fp32 if one of the dotted parts of its name is in `keep_fp32`. `change` sees each tensor on the
-    device, before it is rounded.
+    device, before it is rounded. Parameters whose names start with one of `on_host` stay in host memory.
     """
     wanted = module.state_dict()
     faults = {
@@ -73,17 +72,12 @@ def load_strict(
     state = {}
     for name, tensor in tensors.items():
         tensor = change(name, tensor.to(device)) if change else tensor
-        state[name] = tensor.to(device, dtype if set(name.split(".")).isdisjoint(keep_fp32) else torch.float32)
+        place = "cpu" if name.startswith(on_host) else device
+        state[name] = tensor.to(place, dtype if set(name.split(".")).isdisjoint(keep_fp32) else torch.float32)
     module.load_state_dict(state, assign=True)
-    module.to(device).eval().requires_grad_(False)
-
-
-def channels_last_copy(module: Any, dtype: torch.dtype) -> Any:
-    module = torch.nn.Module.to(copy.deepcopy(module), dtype)
-    for parameter in module.parameters():
-        if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.ndim):
-            parameter.data = parameter.data.contiguous(memory_format=layout)
-    return module
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(device)
+    module.eval().requires_grad_(False)
 
 
 def listing(names: Collection[str]) -> str:

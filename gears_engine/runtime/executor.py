@@ -194,11 +194,13 @@ class DeviceExecutor:
         def deliver() -> None:
             stages = [stage for stage, ok in zip(("denoising", "decoding"), finite.tolist(), strict=True) if not ok]
             fault = f"{stages[0]} in {self.backbone.dtype} gave values that are not finite" if stages else None
-            resolve(future, Evaluation(frames.numpy(), scores.tolist(), fault))
+            resolve(future, Evaluation(frames.numpy(), scores.tolist(), fault, note))
 
         runner, timeline = self._lane(settings).runner, self.worker.timeline
         with timeline.stage("decode"):
+            thrift = runner.thrift
             video, finite = runner.decode(state)
+            note = runner.thrift_note if runner.thrift > thrift else None
             frames, finite = download(video), download(finite)
         with timeline.stage("score", deliver):
             scores = torch.as_tensor(self._reward.score(video, prompt, self.backbone.fps), dtype=torch.float64)

@@ -1,7 +1,9 @@
 """Holds the latents of one geometry, and steps any mix of them in one forward pass."""
 
+import contextlib
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gears_engine.models.backbone import Backbone
+from gears_engine.models.backbone import Backbone, Thrift
 from gears_engine.models.transfer import upload
 from gears_engine.runtime.batcher import Row, batch_sizes
 from gears_engine.runtime.graphs import Graphs
 from gears_engine.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _RECOMPILE_LIMIT = 1024
 """Dynamo's limit of 8 is per function and process, which a few geometries or engines would use up."""
@@ -32,12 +36,15 @@ class Runner:
         self._differences = torch.zeros_like(self._state[:, 0]) if settings.reuses_guidance else None
         """Per slot, the positive prediction minus the negative one, from the last step that ran both."""
 
+        self.thrift = Thrift.NONE
+        """Rises for good whenever a decode runs out of memory."""
         self.graphs = Graphs(graphed)
         self._steps: dict[tuple[int, Hashable, int], Callable[[], Any]] = {}
         self._warm_up(slots, branches)
         # One decode at a time keeps each video independent of the others. Small ones are all launch overhead; large
         # ones would tie up gigabytes in a graph's pool.
-        self._decode = self.graphs.prepare(self._decode_clean) if slots > 1 else self._decode_clean
+        is_small = slots > 1 and not self.thrift
+        self._decode = self.graphs.prepare(self._decode_once) if is_small else self._decode_clean
 
     def _warm_up(self, slots: int, branches: int) -> None:
         """Compile and capture everything that a search can need."""
@@ -88,6 +95,10 @@ class Runner:
         frames, finite = self._decode()
         return frames.clone(), finite.clone()
 
+    @property
+    def thrift_note(self) -> str:
+        return f"Decoding ran out of memory, and goes on with {self.thrift.name.lower().replace('_', ' ')}"
+
     def _noise(self, slot: int, keep: float, std: float, key: int) -> None:
         index = upload([(slot, key, 0, 0)], torch.long, self._device)
         coefficients = upload([(0, 0, 0, keep, 0, 0, std)], torch.float32, self._device)
@@ -105,7 +116,16 @@ class Runner:
         self._backbone.ops.solver_step(self._state, prediction, index, self._coefficients[:size])
 
     def _decode_clean(self) -> tuple[Tensor, Tensor]:
-        frames = self._backbone.decode(self._clean, self._geometry)
+        while self.thrift < max(Thrift):
+            # The next attempt comes after the handler, whose traceback keeps the failed one's tensors alive.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._decode_once()
+            self.thrift = Thrift(self.thrift + 1)
+            log.warning(self.thrift_note)
+        return self._decode_once()
+
+    def _decode_once(self) -> tuple[Tensor, Tensor]:
+        frames = self._backbone.decode(self._clean, self._geometry, self.thrift)
         finite = torch.stack((self._clean.isfinite().all(), frames.isfinite().all()))
         return to_bytes(frames), finite
 

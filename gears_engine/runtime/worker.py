@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gears_engine.errors import DeviceError, GearsError
+from gears_engine.errors import DeviceError, DeviceMemoryError, GearsError, first_line
 from gears_engine.runtime.timeline import Timeline
 
 T = TypeVar("T")
@@ -63,6 +63,8 @@ class Worker:
         """Fail `futures`. If the error has left the device unusable, fail everything."""
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # Raises after a fatal error, which ends `_serve`.
+        if isinstance(error, torch.OutOfMemoryError):
+            error = DeviceMemoryError("the GPU ran out of memory; free some, or ask for a smaller size or fewer frames")
         for future in futures:
             resolve(future, error)
 
@@ -92,7 +94,7 @@ class Worker:
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
         except BaseException as error:
-            failure = DeviceError(f"the device failed: {str(error).strip().partition(chr(10))[0]}")
+            failure = DeviceError(f"the device failed: {first_line(error)}")
             failure.__cause__ = error
             self._stop(failure)
 

@@ -161,6 +161,8 @@ class Context:
     async def _score(self, clean: Latent, candidate: Candidate) -> Sample:
         self.cost.decodes += 1
         found = await self._executor.evaluate(clean.state, self.settings, self.prompt)
+        if found.note:
+            self.fallbacks.append(Fallback("decode", found.note, candidate.id))
         if found.fault or not all(map(math.isfinite, found.scores)):
             candidate.scores, candidate.route = None, "invalid"
             self.fallbacks.append(Fallback("score", found.fault or "the reward is not finite", candidate.id))

@@ -31,10 +31,11 @@ class Layout(NamedTuple):
 SPLIT, ALTERNATE = LAYOUTS = Layout(256, False, 1), Layout(192, True, 3)
 
 
-_Problem = nvrtc.structure(
+Problem = nvrtc.structure(
     "bias weight_scales token_sizes reach out_sizes gate",
     int64="gate_stride",
-    int="rows tokens outputs depth_steps tiles_per_row weights_per_row band",
+    int="rows tokens outputs depth_steps tiles_per_row weights_per_row band "
+    "across channel_steps taps_x taps_y padding_x padding_y",
 )
 
 
@@ -43,11 +44,13 @@ def layout_for(depth: int) -> Layout:
     return SPLIT if depth > 4096 else ALTERNATE
 
 
-def defines(bits: int, epilogue: Epilogue, layout: Layout, dtype: torch.dtype) -> dict[str, int]:
+def defines(
+    bits: int, epilogue: Epilogue, layout: Layout, dtype: torch.dtype, convolve: bool = False
+) -> dict[str, int]:
     scratch = 8 * (layout.panels * 16 * 64 * (1 if (bits, epilogue) == (8, Epilogue.GELU) else 2) + 8 * layout.columns)
     slots = (_SHARED_BYTES - scratch) // (128 * (_TOKENS + layout.columns) + 16)
     shape = {"COLUMNS": layout.columns, "ALTERNATE": layout.alternate, "PANELS": layout.panels, "SLOTS": slots}
-    return {"BITS": bits, "FP16": dtype == torch.float16, "EPILOGUE": epilogue, **shape}
+    return {"BITS": bits, "FP16": dtype == torch.float16, "EPILOGUE": epilogue, "CONVOLVE": convolve, **shape}
 
 
 def _run(
@@ -72,29 +75,31 @@ def _run(
     span = nvrtc.CLUSTER if own_weights else 1
     tiles_per_row, across = -(-tokens // (_TOKENS * span)) * span, -(-outputs // layout.columns)
     gate = None if gate is None else nvrtc.aligned(gate).expand(rows, outputs)
-    problem = _Problem(
+    problem = Problem(
         *nvrtc.addresses(bias, scale, sizes, reach, out_sizes, gate),
-        0 if gate is None else gate.stride(0),
-        *(
-            rows,
-            tokens,
-            outputs,
-            -(-depth * size // 128),
-            tiles_per_row,
-            outputs * own_weights,
-            16 if across > 12 else 1,
-        ),
+        gate_stride=0 if gate is None else gate.stride(0),
+        rows=rows,
+        tokens=tokens,
+        outputs=outputs,
+        tiles_per_row=tiles_per_row,
+        weights_per_row=outputs * own_weights,
+        band=16 if across > 12 else 1,
     )
-    # A thread's accumulators are 2 of every 8 columns. Fetching each 32 rows in this order makes them 8 in a run.
-    x, permuted = nvrtc.aligned(x), weight.contiguous().view(-1, 4, 4, 2, depth).transpose(1, 2)
-    weight_map = nvrtc.tensor_map(permuted, (layout.columns // 32 // nvrtc.CLUSTER, 4, 4, 2, 128 // size))
-    out_map = nvrtc.tensor_map(out, (16, 64))
+    x = nvrtc.aligned(x)
     token_map = nvrtc.tensor_map(x, (_TOKENS, 128 // size))
+    launch(problem, token_map, weight, out, defines(8 * size, epilogue, layout, like.dtype))
 
-    chosen = defines(8 * size, epilogue, layout, like.dtype)
-    function = nvrtc.load("linear.cu", "linear", _SHARED_BYTES, x.device.index, **chosen)
-    clusters = -(-rows * tiles_per_row // nvrtc.CLUSTER) * across
-    nvrtc.launch(function, nvrtc.persistent_grid(clusters), 384, _SHARED_BYTES, token_map, weight_map, out_map, problem)
+
+def launch(problem: Any, token_map: Any, weight: Tensor, out: Tensor, chosen: dict[str, int]) -> None:
+    depth, size, columns = weight.shape[-1], weight.element_size(), chosen["COLUMNS"]
+    problem.depth_steps = -(-depth * size // 128)
+    # A thread's accumulators are 2 of every 8 columns. Fetching each 32 rows in this order makes them 8 in a run.
+    permuted = weight.contiguous().view(-1, 4, 4, 2, depth).transpose(1, 2)
+    weight_map = nvrtc.tensor_map(permuted, (columns // 32 // nvrtc.CLUSTER, 4, 4, 2, 128 // size))
+    function = nvrtc.load("linear.cu", "linear", _SHARED_BYTES, out.device.index, **chosen)
+    clusters = -(-problem.rows * problem.tiles_per_row // nvrtc.CLUSTER) * -(-problem.outputs // columns)
+    maps = token_map, weight_map, nvrtc.tensor_map(out, (16, 64))
+    nvrtc.launch(function, nvrtc.persistent_grid(clusters), 384, _SHARED_BYTES, *maps, problem)
 
 
 def fused(

@@ -13,7 +13,6 @@ from gears_kernels._triton import tl, triton
 from gears_kernels.fp8 import store_quantised
 from gears_kernels.kernel import Kernel, Probe, opaque
 
-
 TUNE = [512, 2048]
 
 

@@ -10,7 +10,9 @@ from torch import Tensor
 from gears_kernels import (
     attention,
     attention_8bit,
+    conv,
     fp8,
+    group_norm_silu,
     hopper_linear,
     linear,
     norm_silu,
@@ -25,10 +27,11 @@ from gears_kernels.recorder import Recorder
 
 PORTABLE = [
     *(module.KERNEL for module in (residual_norm, qk_norm_rope, text_attention, linear, solver_step, norm_silu)),
+    group_norm_silu.KERNEL,
     linear.GELU,
 ]
 """Triton and library kernels, for any CUDA GPU."""
-HOPPER = [hopper_linear.KERNEL, hopper_linear.GELU, hopper_linear.ADD]
+HOPPER = [hopper_linear.KERNEL, hopper_linear.GELU, hopper_linear.ADD, conv.KERNEL]
 _WITH_FP8 = ("residual_norm", "linear", "linear_gelu", "add_linear", "text_attention", "attention_8bit")
 
 # Relative error. Rounding to bf16 alone gives about 0.002, and a wrong index or mask 0.1 or more.
@@ -53,6 +56,8 @@ class Ops:
     """Only where it is one kernel. Elsewhere the next norm does the adding."""
     solver_step: Callable[..., Tensor]
     norm_silu: Callable[..., Tensor]
+    group_norm_silu: Callable[..., Tensor]
+    conv: Callable[..., Tensor]
     eight_bit: frozenset[str]
     """Which of `attention` and `linears` may run in 8 bits."""
     chosen: dict[str, str]
@@ -98,7 +103,7 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
     on_gpu = probe.device.type == "cuda"
     in_fp8 = eight_bit and on_gpu and fuse and torch.cuda.get_device_capability(probe.device) >= (8, 9)
     functions: dict[str, Any] = {
-        kernel.name: kernel.reference for kernel in (*PORTABLE, fp8.KERNEL, attention_8bit.KERNEL)
+        kernel.name: kernel.reference for kernel in (*PORTABLE, fp8.KERNEL, attention_8bit.KERNEL, conv.KERNEL)
     }
     functions["add_linear"] = None
     chosen, rejected = {kernel.name: "torch" for kernel in PORTABLE}, {}

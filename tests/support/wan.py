@@ -43,7 +43,7 @@ def flow_scheduler(algorithm="dpmsolver++"):
     )
 
 
-def save_tiny_wan(folder, heads=3, head_dim=32, vae_blocks=1, vace=False):
+def save_tiny_wan(folder, heads=3, head_dim=32, vae_blocks=1, vace=False, vae_width=8):
     torch.manual_seed(0)
     encoder = UMT5EncoderModel(UMT5Config(vocab_size=128, d_model=24, d_kv=8, d_ff=32, num_layers=1, num_heads=2))
     shape = {
@@ -57,7 +57,7 @@ def save_tiny_wan(folder, heads=3, head_dim=32, vae_blocks=1, vace=False):
         transformer = WanVACETransformer3DModel(**shape, num_layers=4, vace_layers=[0, 2, 3])
     else:
         transformer = WanTransformer3DModel(**shape, num_layers=2)
-    vae = AutoencoderKLWan(base_dim=8, num_res_blocks=vae_blocks)
+    vae = AutoencoderKLWan(base_dim=vae_width, num_res_blocks=vae_blocks)
     randomise(vae).decoder.conv_out.weight.data *= 0.5
     parts = tiny_tokenizer(), randomise(encoder), vae, flow_scheduler(), randomise(transformer)
     (WanVACEPipeline if vace else WanPipeline)(*parts).save_pretrained(folder)

@@ -7,6 +7,7 @@ import tempfile
 from gears_bench import output, trials
 from gears_engine.cli import options
 from gears_engine.errors import InputError
+from gears_engine.settings import SAVINGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.speed == "exact":
-        raise InputError("--speed names the tier to compare with exact")
+    if arguments.speed == "exact" and not any(getattr(arguments, name) for name in SAVINGS):
+        raise InputError("--speed names the tier to compare with exact, unless a switch skips work")
     items = trials.items(arguments)
 
     from gears_bench.intervals import mean_with_interval
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = {**options.engine_from(arguments), "keep_candidates": True}
     # One engine at a time fits where two would not, so the first one's videos wait on disk.
     with tempfile.TemporaryFile() as spool:
-        with Engine.from_pretrained(**{**chosen, "speed": "exact"}) as engine:
+        with Engine.from_pretrained(**{**chosen, "speed": "exact", **dict.fromkeys(SAVINGS)}) as engine:
             for result in engine.generate_many(items):
                 pickle.dump(result, spool)
         spool.seek(0)

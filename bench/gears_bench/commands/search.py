@@ -16,7 +16,7 @@ from gears_engine.cli.shell import say
 from gears_engine.errors import InputError
 from gears_engine.settings import SPEEDS
 
-BASELINES = ("stock", "tuned-16", "tuned-8")
+BASELINES = ("stock", "tuned-16", "tuned-8", "tuned-8-skipping")
 PARTS = (*SPEEDS, "same-attention", "mllm", *BASELINES, "accuracy", "ablation", "startup")
 
 
@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_device(parser)
     parser.epilog = (
-        "The baselines use the best attention library installed, and the part same-attention runs exact on it."
+        "The baselines use the best attention library installed, and the part same-attention runs exact on it. "
+        "tuned-8-skipping skips the passes that turbo does."
     )
 
 
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
     started = time.perf_counter()
-    from gears_bench.workload import Workload
+    from gears_bench.workload import Job, Workload
 
     imported = time.perf_counter()
     workload, parts = Workload(arguments), arguments.parts
@@ -75,8 +76,11 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
         output.save(figures, arguments)
         say(f"{label}: {row['seconds_per_search']:.2f} s per search, {row['ms_per_pass']:.2f} ms per pass")
 
+    def job(speed: str, count: int = arguments.searches) -> Job:
+        return Job(workload.items(count), workload.savings(speed))
+
     with workload.engine() as engine:
-        engine.generate(*workload.items(1), method="base", steps=1)
+        engine.generate("start-up", method="base", steps=1)
         weights = "seeded random, at the published shapes" if workload.is_random else "trained"
         figures["setup"] = {
             "model": arguments.model,
@@ -94,15 +98,16 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
                 "of_which_imports": imported - started,
             }
         }
-        from gears_bench import accuracy, timing  # Only now, since diffusers' pipelines are no part of start-up.
+        # Only now, since diffusers' pipelines are no part of start-up.
+        from gears_bench import accuracy, baselines, timing
 
         if arguments.speed in parts:
-            record(arguments.speed, timing.time_engine(workload, engine, arguments.searches))
+            record(arguments.speed, timing.time_engine(workload, engine, job(arguments.speed)))
         for count in arguments.mllm_searches if "mllm" in parts else ():
             workload.diagnoser.latency = arguments.mllm_latency
             record(
                 f"{arguments.speed}, {arguments.mllm_latency:g} s MLLM, {count} prompts",
-                timing.time_engine(workload, engine, count),
+                timing.time_engine(workload, engine, job(arguments.speed, count)),
             )
         workload.diagnoser.latency = 0
         if "accuracy" in parts:
@@ -114,8 +119,7 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
     for label, (tuning, speed) in others.items():
         workload.release_memory()
         with workload.engine(tuning, speed) as engine:
-            engine.generate(*workload.items(1), method="base", steps=1)
-            record(label, timing.time_engine(workload, engine, arguments.searches))
+            record(label, timing.time_engine(workload, engine, job(speed)))
     if "ablation" in parts:
         figures["ablation"] = timing.ablation(workload)
         output.save(figures, arguments)
@@ -123,7 +127,10 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
     for name in BASELINES:
         if name in parts and (name == "stock" or workload.device.type == "cuda"):
             workload.release_memory()
-            record(name, timing.time_baseline(workload, name, arguments.searches, name not in arguments.quick))
+            whole = job("turbo" if name.endswith("-skipping") else "exact")
+            with baselines.baseline(name.removesuffix("-skipping"), workload) as runner:
+                time_it = timing.time_by_parts if name in arguments.quick else timing.time_baseline
+                record(name, time_it(workload, runner, whole))
     if "startup" in parts:
         workload.release_memory()
         figures["startup"].update(_start_again(arguments))

@@ -20,6 +20,7 @@ from gears_engine.types import Diagnoser
 if TYPE_CHECKING:
     import torch
 
+    from gears_engine.models.memory import Plan
     from gears_kernels.selection import Ops
 
 T = TypeVar("T")
@@ -84,8 +85,11 @@ def _examine(arguments: argparse.Namespace, findings: _Findings) -> None:
         "device", lambda: loading.choose_device(arguments.device, spec, settings), partial(_device, spec)
     ):
         check("kernels", lambda: loading.choose_kernels(spec, device, arguments.speed, chosen["tuning"]), _kernels)
+        if device.type == "cuda":
+            scored = (arguments.reward or loading.default_reward(spec)) != "mini"
+            check("memory", lambda: loading.plan_memory(spec, settings, device, scored), partial(_memory, spec))
         if not diagnoser and wants_diagnoser(spec, settings, arguments.mllm_model):
-            diagnoser = loading.default_diagnoser(spec, device, None, arguments.mllm_model)
+            diagnoser = loading.default_diagnoser(spec, settings, device, None, arguments.mllm_model)
     if diagnoser:
         check("diagnoser", lambda: _diagnoser(diagnoser))
     local = [diagnoser.model] if isinstance(diagnoser, LocalDiagnoser) else []
@@ -105,6 +109,14 @@ def _device(spec: ModelSpec, device: torch.device) -> str:
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device))
         where += f", {torch.cuda.get_device_name(device)}, {free:.1f} of {total:.1f} GiB free"
     return f"{where}, in {str(default_dtype(device, spec)).removeprefix('torch.')}"
+
+
+def _memory(spec: ModelSpec, plan: Plan) -> str:
+    reward = ", the reward model is offloaded" * plan.reward_on_host
+    return (
+        f"{spec.blocks - plan.host_blocks} of {spec.blocks} transformer blocks stay on the GPU{reward}, "
+        f"and {plan.text_encoder_bytes / 2**30:.1f} GiB are left for the text encoder and a local MLLM"
+    )
 
 
 def _kernels(found: tuple[Ops, Tuning]) -> str:

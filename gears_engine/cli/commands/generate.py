@@ -81,7 +81,7 @@ def _generate(items: list[Item], folder: RunFolder, engine_options: dict[str, An
 
     def fail(item: str | Item, error: Exception) -> None:
         assert isinstance(item, Item)
-        folder.forget(item)
+        folder.forget(item, error)
         tally.fail(item, error)
 
     with Engine.from_pretrained(**engine_options) as engine:

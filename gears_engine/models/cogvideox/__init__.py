@@ -1,1 +1,1 @@
-"""CogVideoX-2B: our own transformer forward over diffusers' weights, and its VAE as it is."""
+"""CogVideoX-2B: our own forward passes over diffusers' weights."""

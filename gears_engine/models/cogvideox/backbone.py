@@ -9,8 +9,8 @@ from gears_engine.models.catalog import ModelSpec
 from gears_engine.models.checkpoint import Modules
 from gears_engine.models.cogvideox.denoiser import CogVideoXDenoiser
 from gears_engine.models.cogvideox.transformer import Transformer
+from gears_engine.models.cogvideox.vae import Decoder
 from gears_engine.models.patched import PatchedBackbone
-from gears_engine.models.weights import channels_last_copy
 from gears_engine.settings import Tuning
 from gears_engine.types import Geometry
 from gears_kernels.selection import Ops
@@ -19,7 +19,7 @@ from gears_kernels.selection import Ops
 class CogVideoXBackbone(PatchedBackbone[Transformer]):
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
         super().__init__(spec, modules, Transformer(modules.transformer, ops), tuning)
-        self._vae = channels_last_copy(modules.vae, self.dtype)
+        self._decoder = Decoder(modules.vae, self.dtype, ops)
         self.slot_bytes = self.token_limit * spec.width * self.dtype.itemsize
 
     def tokenize(self, prompt: str) -> tuple[int, ...]:
@@ -33,7 +33,3 @@ class CogVideoXBackbone(PatchedBackbone[Transformer]):
     def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> CogVideoXDenoiser:
         grid, compiled = self._spec.grid(geometry), compiled and self._tuning.compile
         return CogVideoXDenoiser(self._transformer, grid, self.token_limit, slots, branches, compiled)
-
-    def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
-        scaled = (self._unpatched(latent, geometry) / self._vae.config.scaling_factor).to(self.dtype)
-        return self._vae.decode(scaled[None].movedim(-1, 1)).sample[0].movedim(0, -1).float().contiguous()

@@ -36,7 +36,7 @@ class CogVideoXDenoiser:
         streams = [Stream(video), Stream(self._store[:branches].index_select(1, slots).flatten(0, 1))]
         timesteps = torch.cat([timesteps] * branches)
         time = model.block_time[timesteps]
-        for way, block in zip(model.arithmetic, model.blocks, strict=True):
+        for way, block in zip(model.arithmetic, model.each_block(), strict=True):
             streams = self._through_block(way, block, streams, time, model.eps)
 
         plain, (scale, shift) = Arithmetic(model.ops), model.output_time[timesteps].unbind(1)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gears_engine.models.offload import Ferry
 from gears_engine.models.tokenizer import load_tokenizer
 from gears_engine.models.videoalign.config import RewardConfig
 from gears_engine.models.videoalign.files import VideoAlignFiles, locate_videoalign
@@ -27,21 +29,26 @@ class VideoAlign:
     conversation: Conversation
     config: RewardConfig
     revision: str | None
+    ferry: Ferry | None = None
+    """If the weights live in host memory."""
 
     @classmethod
-    def from_files(cls, files: VideoAlignFiles, device: torch.device, dtype: torch.dtype) -> VideoAlign:
+    def from_files(
+        cls, files: VideoAlignFiles, device: torch.device, dtype: torch.dtype, on_host: bool = False
+    ) -> VideoAlign:
         tokenizer = load_tokenizer(files.checkpoint / "tokenizer")
         conversation = Conversation(tokenizer, files.template)
         module = Network(read_base_config(files.base, len(tokenizer)), files.config)
         state = read_state(files, len(tokenizer), device, dtype)
-        load_strict(module, state, files.checkpoint, device, dtype, KEEP_FP32)
-        return cls(module, conversation, files.config, files.revision)
+        load_strict(module, state, files.checkpoint, device, dtype, KEEP_FP32, on_host=("",) * on_host)
+        return cls(module, conversation, files.config, files.revision, Ferry(device) if on_host else None)
 
     @torch.inference_mode()
     def score(self, video: torch.Tensor, prompt: str, fps: float) -> torch.Tensor:
         """Return normalised (VQ, MQ, TA) as float32 on the video's device, without waiting for that device."""
-        features = self.module.see(sample_frames(video, fps, self.config))
-        return self.module(features, *self.conversation.encode(prompt, len(features)))
+        with self.ferry.visiting(self.module) if self.ferry else nullcontext():
+            features = self.module.see(sample_frames(video, fps, self.config))
+            return self.module(features, *self.conversation.encode(prompt, len(features)))
 
     def describe(self, geometry: Geometry, fps: float) -> dict[str, Any]:
         """What `score` sees of such a clip, and the scale of its result, as JSON values for the run record."""

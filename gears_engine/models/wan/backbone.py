@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import ftfy
-from torch import Tensor
 
 from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec
 from gears_engine.models.checkpoint import Modules
@@ -38,6 +37,3 @@ class WanBackbone(PatchedBackbone[Transformer]):
         tuning = self._tuning if compiled else replace(self._tuning, compile=False)
         control = self._control.tokens(geometry) if self._control else None
         return WanDenoiser(self._transformer, tuning, self._spec.grid(geometry), slots, branches, control)
-
-    def decode(self, latent: Tensor, geometry: Geometry) -> Tensor:
-        return self._decoder(self._unpatched(latent, geometry))

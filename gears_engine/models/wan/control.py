@@ -14,7 +14,7 @@ class BlankControl:
         self._vae, self._patch, self._project = (
             vae,
             transformer.vace_patch_embedding,
-            transformer.vace_blocks[0].proj_in,
+            transformer.vace_blocks[0].proj_in.to(vae.device),
         )
         self._latest: dict[Geometry, Tensor] = {}
 

@@ -71,10 +71,10 @@ class WanDenoiser:
         x = model.embed(latents)
         stream = Stream(x if self._share_first_block else per_branch(x))
         time = model.block_time[per_branch(timesteps)]
-        layers = list(zip(model.arithmetic, model.blocks, self._store, self._scales, self._folded, strict=True))
+        layers = list(zip(model.arithmetic, self._store, self._scales, self._folded, strict=True))
 
         def through_block(number: int, stream: Stream) -> Stream:
-            (way, block, store, scales, folded), x = layers[number], stream.x
+            (way, store, scales, folded), block, x = layers[number], model.block(number), stream.x
             query: tuple[Tensor, ...] = self._before_text(way, block, stream, time[: len(x)], self._rope, eps)
             if len(x) < len(time):  # The branches were equal up to here.
                 x, query = per_branch(x), tuple(map(per_branch, query))

@@ -63,7 +63,7 @@ class Transformer(BlockStack):
         blocks = [self._block(block) for block in (*module.blocks, *control)]
         super().__init__(blocks, module.patch_embedding, layer_of(module.proj_out), ops)
         self.hints = {
-            layer: (len(module.blocks) + i, layer_of(control[i].proj_out))
+            layer: (len(module.blocks) + i, layer_of(control[i].proj_out.to(self.patch_in.weight.device)))
             for i, layer in enumerate(sorted(config.get("vace_layers", ())))
         }
         """By main block: the place in `blocks` of the control block that adds to its output, and through what layer."""
@@ -122,8 +122,9 @@ class Transformer(BlockStack):
             logit_bias[count - stored_padding : count].fill_(math.log(padding / stored_padding))
 
         hidden = apply(self._text_mid, F.gelu(apply(self._text_in, hidden), approximate="tanh"))
-        stacked = torch.stack([apply(block.text_key_value, hidden) for block in self.blocks]).unflatten(-1, (2, -1))
-        gains = torch.stack([block.text_key_gain for block in self.blocks])[:, None]
+        projected = [(apply(block.text_key_value, hidden), block.text_key_gain) for block in self.each_block()]
+        stacked, gains = map(torch.stack, zip(*projected, strict=True))
+        stacked, gains = stacked.unflatten(-1, (2, -1)), gains[:, None]
         stacked[:, :, 0] = F.rms_norm(stacked[:, :, 0].float(), gains.shape[-1:], eps=self.eps) * gains
         keys_values = stacked.unflatten(-1, (self.heads, self.head_dim))
         short = self._tuning.fold_values and count <= FOLDED_KEYS
@@ -132,7 +133,7 @@ class Transformer(BlockStack):
     def _fold(self, values: Tensor) -> Tensor:
         values = F.pad(values.transpose(1, 2), (0, 0, 0, FOLDED_KEYS - values.shape[1]))
         folded = []
-        for block, layer_values in zip(self.blocks, values, strict=True):
+        for block, layer_values in zip(self.each_block(), values, strict=True):
             weight, bias = block.text_out.unquantised(values.dtype), block.text_out.bias
             assert bias is not None
             # Each head's shares sum to 1, so each head can carry its part of the bias.

@@ -1,0 +1,60 @@
+"""Times short jobs on one stack, which stays open from one to the next."""
+
+import contextlib
+import io
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from gears_bench import timing
+from gears_bench.baselines import baseline
+from gears_bench.output import Figures
+from gears_bench.workload import Job, Workload
+from gears_engine import Engine, cli
+from gears_engine.cli.options import shown
+from gears_engine.settings import SPEEDS, TURBO
+
+
+def time_cases(workload: Workload, stack: str, cases: Mapping[str, dict[str, Any]]) -> Iterator[tuple[str, Figures]]:
+    with workload.engine(speed=stack) if stack in SPEEDS else baseline(stack, workload) as runner:
+        for name, case in cases.items():
+            changes = {key: value for key, value in case.items() if key not in ("prompts", "words")}
+            whole = workload.spec.settings(workload.settings, **changes)
+            if "method" not in case:
+                changes |= {"method": "base", "steps": timing.short_steps(workload, whole)}
+            job = Job(workload.items(case.get("prompts", 1), case.get("words", 0)), changes)
+            if isinstance(runner, Engine):
+                row = timing.time_engine(workload, runner, job)
+                if stack == "exact":
+                    row["cli_seconds"] = _through_cli(workload, runner, job)
+            else:
+                row = timing.time_baseline(workload, runner, job)
+            if "method" not in case:
+                row["default_search_seconds"] = timing.sum_of_parts(row, whole)
+                if stack == "fast":
+                    row["turbo_search_seconds"] = timing.sum_of_parts(row, replace(whole, **TURBO))
+            yield name, row
+
+
+def _through_cli(workload: Workload, engine: Engine, job: Job) -> float:
+    """All of `gears generate` but start-up: the open engine stands in for the one that it would load."""
+    flags = [f"--{name.replace('_', '-')}={shown(name, value)}" for name, value in job.changes.items()]
+    opened = mock.Mock(wraps=engine, environment=engine.environment, executor=engine.executor)
+    opened.generate_many = lambda *given, **named: engine.generate_many(*given, **named, **job.changes)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Engine, "from_pretrained", return_value=contextlib.nullcontext(opened)),
+        mock.patch.object(engine.executor, "on_passes"),
+        contextlib.redirect_stderr(io.StringIO()) as messages,
+    ):
+        prompts = Path(folder, "prompts.jsonl")
+        prompts.write_text("".join(json.dumps({"prompt": item.prompt, "seed": item.seed}) + "\n" for item in job.items))
+        command = ["generate", f"--prompts={prompts}", f"--model={workload.spec.source}", f"--out={folder}/run", *flags]
+        seconds, status = workload.timed(lambda: cli.main(command))
+    if status:
+        raise RuntimeError(messages.getvalue())
+    return seconds

@@ -1,0 +1,68 @@
+"""Time other sizes, prompts, backbones and methods through the API and the command line, beside tuned-16."""
+
+import argparse
+from collections import defaultdict
+from typing import Any
+
+from gears_bench import output
+from gears_engine.cli import options
+from gears_engine.cli.shell import say
+from gears_engine.errors import InputError
+
+_SMALL = {"size": (256, 256), "frames": 17}
+CASES: dict[str, dict[str, Any]] = {
+    "17-frames": {"frames": 17},
+    "81-frames": {"frames": 81},
+    "portrait": {"size": (480, 832)},
+    "720p": {"size": (1280, 720)},
+    "256x256": {"size": (256, 256)},
+    "400-tokens": {"words": 399},
+    **{model: {"model": model} for model in ("vace-1.3b", "cogvideox-2b", "wan-14b")},
+    "base": {**_SMALL, "method": "base", "steps": 50},
+    "gears": {**_SMALL, "method": "gears", "steps": 10},
+    **{
+        name: {**_SMALL, "method": name, "steps": 5, "population": 4}
+        for name in ("best-of-n", "dlbs", "evosearch", "imagery")
+    },
+    "64-prompts": {**_SMALL, "method": "base", "steps": 2, "prompts": 64},
+}
+"""Settings, and perhaps a `model`, a number of `prompts` and their length in `words`. Without a method, a case times
+one sample of a few steps, and scales its parts up to the default search."""
+STACKS = ("exact", "fast", "tuned-16")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE", help=f"of {', '.join(CASES)} (all)"
+    )
+    parser.add_argument(
+        "--stacks", nargs="+", choices=(*STACKS, "stock"), default=STACKS, help="(exact, fast and tuned-16)"
+    )
+    output.add_arguments(parser)
+    options.add_settings(parser)
+    options.add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.speed != "exact":
+        raise InputError("name the tiers with --stacks")
+
+    from gears_bench.cases import time_cases
+    from gears_bench.workload import Workload
+    from gears_engine.loading import library_versions
+
+    by_model: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    for name in arguments.cases:
+        case = dict(CASES[name])
+        by_model[case.pop("model", arguments.model)][name] = case
+    figures: output.Figures = {"setup": {"versions": library_versions()}}
+    for model, cases in by_model.items():
+        workload = Workload(argparse.Namespace(**{**vars(arguments), "model": model}))
+        for stack in arguments.stacks:
+            workload.release_memory()
+            for name, row in time_cases(workload, stack, cases):
+                figures.setdefault(name, {})[stack] = row
+                output.save(figures, arguments)
+                say(f"{name}, {stack}: {row['ms_per_pass']:.1f} ms per pass, {row['seconds']:.2f} s")
+        del workload
+    output.show(figures, arguments)

@@ -1,0 +1,38 @@
+"""Qwen3.5-0.8B, the local MLLM of a 24 GB card, with random weights: the real cost, and replies of made-up words."""
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from gears_bench.random_weights import CONFIGS, word_tokenizer
+from gears_engine.files import read_json
+
+_MARKS = {name: f"<|{name}|>" for name in ("image_pad", "video_pad", "vision_start", "vision_end")}
+_CHAT = (
+    "{% for part in messages[0].content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %} ok"
+)
+_REPLY_TOKENS = 80
+
+
+def save_random_mllm(folder: Path, device: torch.device) -> None:
+    config = transformers.Qwen3_5Config(**read_json(CONFIGS / "Qwen3.5-0.8B" / "config.json"))
+    words = word_tokenizer(config.text_config.vocab_size - len(_MARKS))
+    words.add_special_tokens(list(_MARKS.values()))
+    for name, mark in _MARKS.items():
+        setattr(config, f"{name.removesuffix('_pad')}_token_id", words.token_to_id(mark))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
+    images = transformers.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size)
+    transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(), _CHAT).save_pretrained(
+        folder
+    )
+
+    torch.manual_seed(0)
+    with device:
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    # A random model would never end its reply.
+    model.generation_config.update(
+        eos_token_id=1, pad_token_id=0, exponential_decay_length_penalty=(_REPLY_TOKENS, 9.0)
+    )
+    model.save_pretrained(folder)
