@@ -111,8 +111,8 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
   Logit logits[KEYS / 2];
 
   // The warpgroups issue their products in rotation, which keeps their softmaxes apart in time.
-  auto take_turn = [&] { if (!(VARIANT & 2)) named_barrier_wait(1 + group, 256); };
-  auto pass_turn = [&] { if (!(VARIANT & 2)) named_barrier_arrive(1 + (group + 1) % CONSUMERS, 256); };
+  auto take_turn = [&] { named_barrier_wait(1 + group, 256); };
+  auto pass_turn = [&] { named_barrier_arrive(1 + (group + 1) % CONSUMERS, 256); };
   // With few registers, a thread's queries wait in shared memory during the softmax, and one product runs at a time.
   auto stashed = [&](int step) -> uint4& { return stash[step * 128 * CONSUMERS]; };
   auto start_logits = [&](Ring keys) {
@@ -145,7 +145,6 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
       keys = ring.next_to_read();
       take_turn();
       softmax.start_values(values.tile());
-      if (VARIANT & 4) pass_turn();
       if (FEW_REGISTERS) softmax.wait_values<0>();
       else pass_turn();
       if (BITS == 8) {
@@ -153,7 +152,7 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
         _Pragma("unroll 1") for (int once = 0; once < gridDim.y; once++) softmax.collect();
       }
       start_logits(keys);
-      if (FEW_REGISTERS) { if (!(VARIANT & 4)) pass_turn(); }
+      if (FEW_REGISTERS) pass_turn();
       else softmax.wait_values<1>();
       values.release(release_base);
       values = ring.next_to_read();

@@ -17,9 +17,10 @@ DEVICE void prepare_value_slot(char*) {}
 
 // Softmax is the same whatever reference is taken off a row's logits. The maximum is only one that cannot overflow.
 // Here a tile is first weighed against the reference as it stands, and again only if its sum shows that to be too low.
-// bf16 weights have fp32's range, so their reference can start at zero, and then costs nothing at all.
+// Where the first tile's peaks suit the weights' range, which in bf16 is nearly always, it is zero and costs nothing.
 struct Softmax {
-  static constexpr float LARGEST_SUM = FP16 ? 0x1p15f : 0x1p80f, FREE_RANGE = FP16 ? 0 : 64;
+  static constexpr float LARGEST_SUM = FP16 ? 0x1p15f : 0x1p80f;
+  static constexpr float LOWEST_PEAK = FP16 ? -4 : -64, HIGHEST_PEAK = FP16 ? 10 : 64;
 
   float out[HEAD_DIM / 2] = {}, reference[2] = {}, sum[2] = {}, scale;
   u32 weights[KEYS / 4];
@@ -61,7 +62,7 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; r++) {
       const float peak = quad_max(top[r]) * scale;
       if (FIRST) {
-        reference[r] = fabsf(peak) < FREE_RANGE ? 0 : peak;
+        reference[r] = peak > LOWEST_PEAK && peak < HIGHEST_PEAK ? 0 : peak;
       } else {
         const float fade = exp2_fast(min(reference[r] - peak, 0.0f));
         reference[r] = max(reference[r], peak);
@@ -70,7 +71,7 @@ struct Softmax {
           out[i / 2 * 4 + 2 * r + i % 2] *= fade;
       }
     }
-    plain = FIRST && !FP16 && __all_sync(~0u, scale == 1 && reference[0] == 0 && reference[1] == 0);
+    plain = FIRST && __all_sync(~0u, scale == 1 && reference[0] == 0 && reference[1] == 0);
   }
 
   DEVICE void start_values(u32 address) {

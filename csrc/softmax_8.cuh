@@ -35,12 +35,9 @@ DEVICE u32 to_codes(u32 steps, u32 slope, u32 offset) {
   return steps;
 }
 
+// Clamping the sum here as well would use a busier pipe, and be 10% slower.
 DEVICE u32 add_pairs(u32 a, u32 b) {
-#if VARIANT & 1
-  asm("{ .reg .b32 t; add.s16x2 t, %0, %1; max.s16x2 %0, t, %2; }" : "+r"(a) : "r"(b), "r"(0));
-#else
   asm("add.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-#endif
   return a;
 }
 

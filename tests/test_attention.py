@@ -85,7 +85,7 @@ def test_hard_inputs_at_full_length(kind):
 @pytest.mark.gpu
 @hopper
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("span", [(-100, 100), (100, -100), (100, 0), (-100, -40), (10, -10)], ids=str)
+@pytest.mark.parametrize("span", [(-100, 100), (100, -100), (100, 0), (-100, -40), (10, -10), (3, -1.5)], ids=str)
 def test_logits_that_climb_or_fall_by_hundreds_do_not_overflow(span, dtype):
     qkv = attention_input("gaussian", 1, 2000, 2, 128, torch.device("cuda")).to(dtype)
     qkv[:, :, 0, :, 0] = 4

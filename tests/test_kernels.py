@@ -78,7 +78,7 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
         *(("attention.cu", hopper_attention.defines(*shape, torch.float16)) for shape in hopper_attention.LAYOUTS),
         ("attention.cu", hopper_attention.defines(8, 128, fp8.E4M3)),
         *(("linear.cu", hopper_linear.defines(*choice)) for choice in linears),
-        *(("linear.cu", hopper_linear.defines(16, 0, layout, torch.float16, True)) for layout in hopper_linear.LAYOUTS),
+        ("linear.cu", hopper_linear.defines(16, 0, hopper_linear.ALTERNATE, torch.float16, True)),
         ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128, "RUN": 64, "LONGEST": 506}),
     ):
         cubin, report = nvrtc.compile_cubin(file, defines)
@@ -239,7 +239,7 @@ def test_rows_with_weights_of_their_own_and_deep_layers(depth, tokens, dtype):
     [
         ((3, 1, 1), (192, 3, 3, 3, 64), (1, 1)),
         ((5, 60, 105), (384, 3, 3, 2, 192), (1, 0)),
-        ((3, 17, 33), (512, 1, 2, 2, 256), (1, 1)),
+        ((3, 17, 33), (384, 1, 2, 2, 256), (1, 1)),
         ((4, 9, 16), (768, 3, 1, 1, 384), (0, 0)),
     ],
     ids=str,

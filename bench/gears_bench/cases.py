@@ -1,6 +1,7 @@
 """Times short jobs on one stack, which stays open from one to the next."""
 
 import contextlib
+import functools
 import io
 import json
 import tempfile
@@ -44,7 +45,7 @@ def _through_cli(workload: Workload, engine: Engine, job: Job) -> float:
     """All of `gears generate` but start-up: the open engine stands in for the one that it would load."""
     flags = [f"--{name.replace('_', '-')}={shown(name, value)}" for name, value in job.changes.items()]
     opened = mock.Mock(wraps=engine, environment=engine.environment, executor=engine.executor)
-    opened.generate_many = lambda *given, **named: engine.generate_many(*given, **named, **job.changes)
+    opened.generate_many = functools.partial(engine.generate_many, **job.changes)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Engine, "from_pretrained", return_value=contextlib.nullcontext(opened)),

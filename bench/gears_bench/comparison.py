@@ -1,5 +1,6 @@
 """Compares search settings on the same items."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -47,12 +48,12 @@ def plot(table: Mapping[str, output.Figures], rows: Mapping[str, Mapping[str, An
     measures = [measure for measure in titles if measure in next(iter(table.values()))]
     figure = Figure(figsize=(5.5 * len(measures), 4.2), layout="constrained")
     for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
-        for key, names in curves.items():
+        for (key, names), marker in zip(curves.items(), itertools.cycle("osD"), strict=False):
             nfe, means, errors = zip(
                 *sorted((table[name]["nfe"], *table[name][measure]) for name in names), strict=True
             )
             label = names[0] if len(names) == 1 or len(key) != 1 else key[0][1]
-            axes.errorbar(nfe, means, errors, marker="o", markersize=4, capsize=2, linewidth=1, label=label)
+            axes.errorbar(nfe, means, errors, marker=marker, markersize=4, capsize=2, linewidth=1, label=label)
         axes.set(xlabel="NFE", title=f"{titles[measure]}, with 95% intervals")
         axes.grid(alpha=0.3)
     axes.legend(fontsize=8)

@@ -59,7 +59,7 @@ def _work_bytes(spec: ModelSpec, geometry: Geometry, itemsize: int) -> float:
     tokens, pixels = math.prod(spec.grid(geometry)), geometry.width * geometry.height
     activations = 2 * tokens * (spec.ffn_width + 12 * spec.width)
     if spec.family == "cogvideox":
-        prompts, decode = 0, 14_000 * pixels
+        prompts, decode = 0, 11_000 * pixels
     else:
         prompts = 8 * spec.blocks * TEXT_TOKENS * 2 * spec.width
         decode = 2_500 * pixels + 500 * min(geometry.frames * pixels, max(5_000_000, 4 * pixels))

@@ -31,11 +31,11 @@ def reference(x: Tensor, weight: Tensor, padding: tuple[int, int], stride: int =
 
 
 def fused(x: Tensor, weight: Tensor, padding: tuple[int, int], stride: int = 1) -> Tensor:
-    """Shapes that do not fill the kernel's tiles go to cuDNN."""
+    """For multiples of 192 outputs, where it is 1.2x as fast as cuDNN. At 256 it is not, and other shapes go there."""
     nvrtc.require_hopper(x)
     outputs, *taps, channels = weight.shape
-    layout = next((layout for layout in hopper_linear.LAYOUTS if outputs % layout.columns == 0), None)
-    if layout is None or channels % 64 or stride != 1:
+    layout = hopper_linear.ALTERNATE
+    if outputs % layout.columns or channels % 64 or stride != 1:
         return reference(x, weight, padding, stride)
     frames, height, width = (n + 2 * pad - tap + 1 for n, pad, tap in zip(x.shape, (0, *padding), taps, strict=False))
     out = x.new_empty(frames, height, width, outputs)

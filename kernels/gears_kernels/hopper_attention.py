@@ -32,13 +32,10 @@ _Problem = nvrtc.structure(
 )
 
 
-VARIANT = 0
-
-
 def defines(bits: int, head_dim: int, dtype: torch.dtype) -> dict[str, int]:
     """`dtype` is the output's."""
     layout = {name.upper(): value for name, value in LAYOUTS[bits, head_dim]._asdict().items()}
-    output = {"FP16": dtype == torch.float16, "OUT_BYTES": dtype.itemsize, "VARIANT": VARIANT}
+    output = {"FP16": dtype == torch.float16, "OUT_BYTES": dtype.itemsize}
     return {"BITS": bits, "HEAD_DIM": head_dim, "KEYS": KEYS[bits], **output, **layout}
 
 
@@ -68,7 +65,7 @@ def run(
     out = torch.empty(q.shape, dtype=dtype, device=q.device)
     out_scales = q.new_empty((1, rows, queries) if dtype.itemsize == 1 else (0,), dtype=torch.float32)
     problem = _Problem(
-        *nvrtc.addresses(q, out, *(scales or [None] * 3), out_scales),
+        *nvrtc.addresses(q, out, *(scales or (None, None, None)), out_scales),
         *(stride * size for stride in q.stride()[:3]),
         *(rows, heads, queries, queries if scales else k.shape[1], scale / NATURAL_SCALE),
     )

@@ -13,8 +13,6 @@ from gears_kernels._triton import tl, triton
 from gears_kernels.fp8 import store_quantised
 from gears_kernels.kernel import Kernel, Probe, opaque
 
-TUNE = [512, 2048]
-
 
 def reference(
     x: Tensor, update: Tensor | None, gate: Tensor | None, scale: Tensor, shift: Tensor, eps: float, quantise: bool
@@ -92,12 +90,12 @@ def fused(
     ]
     out, sizes = _outputs(x, quantise)
     block = triton.next_power_of_2(width)
-    tile = max(1, TUNE[0] // block)
+    tile = max(1, (4096 if quantise else 512) // block)  # In FP8, 57 us against 64 at Wan-1.3B's size.
     _residual_norm[triton.cdiv(tokens, tile), rows](
         *(x, update if update is None else update.contiguous(), *vectors, out, sizes if quantise else None, tokens),
         *(*(0 if vector is None else vector.stride(0) for vector in vectors), eps, width, block, tile),
         # One warp needs no barriers for its four reductions: 65 us against 86 with four, at Wan-1.3B's size.
-        num_warps=max(1, block * tile // TUNE[1]),
+        num_warps=max(1, block // 2048),
     )
     return out, sizes
 

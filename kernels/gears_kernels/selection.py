@@ -13,6 +13,7 @@ from gears_kernels import (
     conv,
     fp8,
     group_norm_silu,
+    head_norm,
     hopper_linear,
     linear,
     norm_silu,
@@ -27,6 +28,7 @@ from gears_kernels.recorder import Recorder
 
 PORTABLE = [
     *(module.KERNEL for module in (residual_norm, qk_norm_rope, text_attention, linear, solver_step, norm_silu)),
+    head_norm.KERNEL,
     group_norm_silu.KERNEL,
     linear.GELU,
 ]
@@ -48,6 +50,7 @@ class Ops:
     attention_8bit: Callable[..., tuple[Tensor, Tensor]]
     residual_norm: Callable[..., tuple[Tensor, Tensor]]
     qk_norm_rope: Callable[..., Tensor]
+    head_norm: Callable[..., Tensor]
     text_attention: Callable[..., tuple[Tensor, Tensor, Tensor]]
     quantise: Callable[..., tuple[Tensor, Tensor]]
     linear: Callable[..., tuple[Tensor, Tensor]]

@@ -118,9 +118,6 @@ def _text_attention(
         tl.store(out + token * WIDTH + channel, (mixed * (1.0 / mass)).to(out.dtype.element_ty), inside)
 
 
-TUNE = {True: (64, 32, 4, 3), False: (64, 32, 4, 3)}
-
-
 def _outputs(query: Tensor, squares: Tensor, store: Tensor, *more: Any) -> tuple[Tensor, Tensor, Tensor]:
     *_, scales, short, _ = more
     shares = query.new_empty(short, query.shape[1], store.shape[3] * FOLDED_KEYS)
@@ -139,28 +136,14 @@ def fused(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     shares, mixed, sizes = _outputs(query, squares, store, scales, short, eps)
-    (_, capacity, _, heads, head_dim), tokens = store.shape, query.shape[1]
+    (_, capacity, _, heads, head_dim), tokens, tile = store.shape, query.shape[1], 64
     for rows, out in ((slice(short), shares), (slice(short, None), mixed)):
-        tile, keys, warps, stages = TUNE[out is shares]
         if len(out):
             _text_attention[triton.cdiv(tokens, tile) * heads, len(out)](
                 *(query[rows].contiguous(), squares[rows].contiguous(), store, logit_bias, counts, slots[rows]),
-                *(
-                    scales,
-                    out,
-                    sizes,
-                    tokens,
-                    store.stride(0),
-                    capacity,
-                    eps,
-                    heads,
-                    head_dim,
-                    tile,
-                    keys,
-                    out is shares,
-                ),
-                num_warps=warps,
-                num_stages=stages,
+                *(scales, out, sizes, tokens, store.stride(0), capacity, eps),
+                *(heads, head_dim, tile, FOLDED_KEYS, out is shares),
+                num_stages=2,  # A third leaves room for fewer programs: 78 us against 67, at Wan-1.3B's size.
             )
     return shares, mixed, sizes
 

@@ -9,6 +9,7 @@ from gears_engine.cli import options
 from gears_engine.cli.shell import say
 from gears_engine.errors import InputError
 from gears_engine.models.catalog import describe
+from gears_engine.settings import TURBO, at_speed
 
 ROWS: dict[str, dict[str, Any]] = {
     "one sample": {"method": "base"},
@@ -25,6 +26,16 @@ ROWS: dict[str, dict[str, Any]] = {
         for budget in (400, 700, 1000)
     },
 }
+TURBO_ROWS: dict[str, dict[str, Any]] = {
+    "exact": {},
+    "one sample": {"method": "base"},
+    "exact, 17 steps": {"steps": 17},
+    "exact, 2 drafts": {"population": 2, "keep": 2},
+    **{f"skip {count} steps": {"skip_steps": count} for count in (2, 4)},
+    "reuse guidance": {"reuse_guidance": TURBO["reuse_guidance"]},
+    "turbo": {"speed": "turbo"},
+    "turbo, skip 2 steps": {"speed": "turbo", "skip_steps": 2},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("NAME", "SETTING=VALUE"),
         help="a row to run instead of the default ones; may be repeated",
     )
+    parser.add_argument("--turbo", action="store_true", help="compare turbo and its switches instead of the methods")
     parser.add_argument(
         "--against", metavar="NAME", help="the row that wins are counted against (best-of-7, or the first)"
     )
@@ -63,7 +75,7 @@ def _show_vbench(arguments: argparse.Namespace) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    rows = dict(map(_parse_row, arguments.row)) if arguments.row else ROWS
+    rows = dict(map(_parse_row, arguments.row)) if arguments.row else TURBO_ROWS if arguments.turbo else ROWS
     against = arguments.against or ("best-of-7" if "best-of-7" in rows else next(iter(rows)))
     if against not in rows:
         raise InputError(f"--against must be one of {', '.join(map(repr, rows))}")
@@ -74,16 +86,21 @@ def _compare(arguments: argparse.Namespace) -> None:
     from gears_engine.search.planning import planned_cost
 
     spec = describe(arguments.model)
-    for changes in rows.values():
-        planned_cost(spec.settings(**{**options.settings_from(arguments), **changes}))
+    by_speed: dict[str, dict[str, dict[str, Any]]] = {}
+    for name, row in rows.items():
+        changes = dict(row)
+        speed = changes.pop("speed", arguments.speed)
+        planned_cost(spec.settings(**at_speed(speed, {**options.settings_from(arguments), **changes})))
+        by_speed.setdefault(speed, {})[name] = changes
 
     samples = {}
-    with Engine.from_pretrained(**options.engine_from(arguments)) as engine:
-        for name, changes in rows.items():
-            say(f"Running {name}")
-            samples[name] = comparison.measure(engine, items, changes)
+    for speed, its_rows in by_speed.items():
+        with Engine.from_pretrained(**{**options.engine_from(arguments), "speed": speed}) as engine:
+            for name, changes in its_rows.items():
+                say(f"Running {name}")
+                samples[name] = comparison.measure(engine, items, changes)
 
-    table = comparison.tabulate(samples, against)
+    table = comparison.tabulate({name: samples[name] for name in rows}, against)
     setup = {"model": spec.name, "first_seed": arguments.seed, "rows": rows, **engine.environment}
     note = "pairs are a mean and the half-width of its 95% interval"
     output.show({"setup": setup, "searches": len(items), "against": against, "note": note, "quality": table}, arguments)
