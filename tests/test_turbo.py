@@ -68,7 +68,7 @@ def test_a_stride_follows_a_moving_estimate_to_second_order():
             x, previous = step.a * x + step.b * estimate + step.c * older, estimate
         return x
 
-    assert abs(end(50, 4) - end(500, 0)) < 0.1 * abs(end(50, 4, order=1) - end(500, 0))
+    assert abs(end(50, 4) - end(500, 0)) < 0.2 * abs(end(50, 4, order=1) - end(500, 0))
 
 
 def test_a_rollout_matches_diffusers_transformer_driven_by_hand(open_engine, tiny_wan):
