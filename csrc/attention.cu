@@ -86,9 +86,10 @@ DEVICE void produce(const Problem& p, const TensorMap& k_map, const TensorMap& v
 DEVICE void load_queries(const Problem& p, Work work, u32 (&q)[4 * QUERY_STEPS]) {
   const char* head = p.q + work.row(p) * p.q_row_bytes + work.head(p) * p.q_head_bytes + threadIdx.x % 4 * 4;
   UNROLL for (int r = 0; r < 2; r++) {
-    const char* token = head + min(work.query(p) + 8 * r, p.queries - 1) * p.q_token_bytes;
+    const int query = work.query(p) + 8 * r;  // Past the end it is zeros, which draw the least power.
+    const char* token = head + query * p.q_token_bytes;
     UNROLL for (int i = 0; i < 2 * QUERY_STEPS; i++)
-      q[2 * i + r] = __ldg((const u32*)(token + 16 * i));
+      q[2 * i + r] = query < p.queries ? __ldg((const u32*)(token + 16 * i)) : 0;
   }
 }
 

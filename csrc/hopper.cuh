@@ -34,6 +34,13 @@ DEVICE u32 pack_16_bit(float low, float high) {
 }
 
 template <bool IS_FP16>
+DEVICE u32 add_16_bit(u32 a, u32 b) {
+  if constexpr (IS_FP16) asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+template <bool IS_FP16>
 DEVICE float unpack_16_bit(u32 pair, bool high) {
   if constexpr (!IS_FP16) return __uint_as_float(high ? pair & 0xffff0000 : pair << 16);
   float x;

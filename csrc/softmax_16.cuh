@@ -47,11 +47,20 @@ struct Softmax {
   template <bool PLAIN>
   DEVICE void exponentiate(const float (&x)[KEYS / 2], float (&added)[2]) {
     auto weight = [&](int i) { return exp2_fast(PLAIN ? x[i] : fmaf(x[i], scale, -reference[i / 2 % 2])); };
-    UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
-      const float low = weight(i), high = weight(i + 1);
-      added[i / 2 % 2] = i < 4 ? low + high : added[i / 2 % 2] + low + high;
-      weights[i / 2] = pack_16_bit<FP16>(low, high);
+    UNROLL for (int i = 0; i < KEYS / 4; i++)
+      weights[i] = pack_16_bit<FP16>(weight(2 * i), weight(2 * i + 1));
+    UNROLL for (int r = 0; r < 2; r++) {
+      const u32 pair = sum_of<KEYS / 8>(r);
+      added[r] = unpack_16_bit<FP16>(pair, 0) + unpack_16_bit<FP16>(pair, 1);
     }
+  }
+
+  // A row's next COUNT pairs of weights, added as pairs, which takes half the instructions. In a tree, each weight is
+  // rounded only four more times, and the errors of a row's many trees average out.
+  template <int COUNT>
+  DEVICE u32 sum_of(int first) const {
+    if constexpr (COUNT == 1) return weights[first];
+    else return add_16_bit<FP16>(sum_of<COUNT / 2>(first), sum_of<COUNT / 2>(first + COUNT));
   }
 
   template <bool FIRST>

@@ -137,8 +137,6 @@ class Settings:
     reuse_guidance: float = _saving(
         0.0, _number(float, 0, 1), "noise level below which the guidance difference is reused"
     )
-    lazy_tails: bool = _saving(False, _one_of(True, False), "gears: route drafts on estimates, and finish only elites")
-    early_gate: float = _saving(0.0, _number(float, 0, 1), "gears: noise level at which the gate drops drafts")
     schedule: str = "flow"
     """The noise schedule that the model was trained with. It comes from the model, and is not an option."""
 

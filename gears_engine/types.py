@@ -47,8 +47,6 @@ class Candidate:
     scores: Scores | None
     route: Route = "final"
     video: Frames | None = field(default=None, repr=False, compare=False)
-    estimated: bool = False
-    """Whether it was never finished, so that its scores and video are those of the model's estimate part-way."""
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,7 @@ def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> No
     for setting in OPTIONS:
         flag, summary, default = setting.name.replace("_", "-"), setting.metadata["summary"], setting.default
         if setting.name in SAVINGS:
-            summary += (
-                f" ({shown(setting.name, TURBO[setting.name])} in turbo, else off)" if setting.name in TURBO else ""
-            )
-            action = argparse.BooleanOptionalAction if default is False else "store"
-            savings.add_argument(f"--{flag}", action=action, help=summary)
+            savings.add_argument(f"--{flag}", help=f"{summary} ({TURBO[setting.name]} in turbo, else 0)")
         elif default is True:
             group.add_argument(
                 f"--no-{flag}", dest=setting.name, action="store_false", default=None, help=f"do not {summary}"

@@ -27,6 +27,7 @@ class VisionLanguageModel:
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for every token of a reply.
         dtype = torch.float32 if torch.device(device).type == "cpu" else torch.bfloat16
         self._model, report = transformers.AutoModelForImageTextToText.from_pretrained(
             folder, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True

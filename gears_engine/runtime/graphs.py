@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
+
 from gears_kernels.recorder import Recorder
 
 T = TypeVar("T")
@@ -22,6 +24,8 @@ class Graphs:
     def prepare(self, function: Callable[[], T]) -> Callable[[], T]:
         """A fast way to call `function`, which has run once. What it returns is overwritten by any later call."""
         if self._recorder:
+            # A graph has a pool of its own, and what torch has cached cannot be released during the capture.
+            torch.cuda.empty_cache()
             try:
                 return self._recorder.capture(function)
             except RuntimeError as error:

@@ -46,8 +46,6 @@ class Sample:
     candidate: Candidate
     latent: Latent = field(repr=False)
     frames: Frames = field(repr=False)
-    unfinished: Latent | None = field(default=None, repr=False)
-    """If the clean latent is only an estimate, the noisy one that it was taken from."""
 
     @property
     def valid(self) -> bool:
@@ -63,7 +61,6 @@ class Sample:
         """Give up the latent, which is on the device, and the frames, which are page-locked. The record stays."""
         if hasattr(self, "frames"):
             del self.latent, self.frames
-        self.unfinished = None
 
 
 Fitness = Callable[[Scores], float]
@@ -131,40 +128,13 @@ class Context:
         self, clean: Latent, name: str | None = None, parent: Sample | None = None, round: int = 0
     ) -> Sample:
         """Decode, and score against the original prompt. Values that are not finite make the sample invalid."""
-        candidate = Candidate(name or clean.name, parent.candidate.id if parent else None, round, clean.prompt, None)
-        self.candidates.append(candidate)
-        return await self._score(clean, candidate)
-
-    async def draft(self, number: int, level: float = 0) -> Sample:
-        """A plain sample or, at a `level` above 0, the model's estimate of it there.
-
-        Draft `number` of a seed is the same video in every method.
-        """
-        clean, unfinished = await self._estimate(self.noise(f"c{number}"), level)
-        return _marked(await self.score(clean), unfinished)
-
-    async def refine(self, sample: Sample, level: float = 0) -> Sample:
-        """Take an estimated sample on to a lower `level`, by default to the end. The new scores replace its own."""
-        if sample.unfinished is None:
-            return sample
-        clean, unfinished = await self._estimate(sample.unfinished, level)
-        return _marked(await self._score(clean, sample.candidate), unfinished)
-
-    async def _estimate(self, latent: Latent, level: float) -> tuple[Latent, Latent | None]:
-        """A clean latent and, unless the schedule has ended, the noisy one from which to go on."""
-        end = len(self.schedule)
-        noisy = await self.rollout(latent, until=max(latent.step, self.schedule.nearest(level) + 1) if level else end)
-        if noisy.step == end:
-            return noisy, None
-        return await self._take(noisy, [Step(noisy.step, 0, p=0.0, q=0.0, a=0.0, b=0.0, c=1.0, d=0.0)], end), noisy
-
-    async def _score(self, clean: Latent, candidate: Candidate) -> Sample:
         self.cost.decodes += 1
         found = await self._executor.evaluate(clean.state, self.settings, self.prompt)
+        candidate = Candidate(name or clean.name, parent.candidate.id if parent else None, round, clean.prompt, None)
         if found.note:
             self.fallbacks.append(Fallback("decode", found.note, candidate.id))
         if found.fault or not all(map(math.isfinite, found.scores)):
-            candidate.scores, candidate.route = None, "invalid"
+            candidate.route = "invalid"
             self.fallbacks.append(Fallback("score", found.fault or "the reward is not finite", candidate.id))
         else:
             vq, mq, ta = found.scores
@@ -172,7 +142,12 @@ class Context:
             candidate.scores = Scores(vq, mq, ta, weighted)
         if self.settings.keep_candidates:
             candidate.video = found.frames.copy()
+        self.candidates.append(candidate)
         return Sample(candidate, clean, found.frames)
+
+    async def draft(self, number: int) -> Sample:
+        """A plain sample. Draft `number` of a seed is the same video in every method."""
+        return await self.score(await self.rollout(self.noise(f"c{number}")))
 
     async def diagnose(self, sample: Sample, focus: Focus) -> str:
         """A prompt under which to repair `sample`: the diagnoser's, or its own if there is none."""
@@ -284,11 +259,6 @@ class Context:
         reason = f"the rewritten prompt was cut from {tokens} to {count(prompt[:fits])} tokens"
         self.fallbacks.append(Fallback("text", reason, name))
         return prompt[:fits]
-
-
-def _marked(sample: Sample, unfinished: Latent | None) -> Sample:
-    sample.unfinished, sample.candidate.estimated = unfinished, unfinished is not None
-    return sample
 
 
 Method = Callable[[Context], Coroutine[Any, Any, Sample]]

@@ -9,7 +9,7 @@ from gears_engine.types import Focus
 
 async def gears(ctx: Context) -> Sample:
     settings = ctx.settings
-    pool = await _drafts(ctx)
+    pool = [ctx.start(ctx.draft(number)) for number in range(ctx.sizes.population)]
     passed: list[Sample] = []
     for checkpoint in range(1, len(settings.checkpoints)):
         focus: Focus = "mq" if checkpoint <= settings.alpha else "vq"
@@ -26,26 +26,12 @@ async def gears(ctx: Context) -> Sample:
 
         for sample in scored:
             sample.candidate.route = "recycled" if sample in repairs else "elite" if sample in kept else "discarded"
-        passed += [sample for sample in kept if not sample.unfinished]
-        elites = [ctx.start(ctx.refine(sample)) for sample in scored if sample.candidate.route == "elite"]
+        passed += kept
+        elites = [task for task in pool if task.result().candidate.route == "elite"]
         pool = [repairs[sample] for sample in kept if sample in repairs] + elites
 
     last = await asyncio.gather(*pool)
     return ctx.best(last if settings.pick == "last" else passed + last)
-
-
-async def _drafts(ctx: Context) -> list[asyncio.Task[Sample]]:
-    settings, numbers = ctx.settings, range(ctx.sizes.population)
-    level = settings.checkpoints[1] if settings.lazy_tails and len(settings.checkpoints) > 1 else 0
-    if settings.early_gate <= level:
-        return [ctx.start(ctx.draft(number, level)) for number in numbers]
-    early = [s for s in await ctx.gather(ctx.draft(number, settings.early_gate) for number in numbers) if s.valid]
-    kept = routing.gate([sample.scores for sample in early], settings.keep)
-    for i, sample in enumerate(early):
-        if i not in kept:
-            sample.candidate.route = "discarded"
-            sample.release()
-    return [ctx.start(ctx.refine(early[i], level)) for i in sorted(kept)]
 
 
 async def _repair(ctx: Context, weak: Sample, checkpoint: int, focus: Focus) -> Sample:

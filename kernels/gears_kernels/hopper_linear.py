@@ -13,6 +13,8 @@ from gears_kernels.linear import Layer
 
 _TOKENS = 128
 _SHARED_BYTES = 227 * 1024
+_CACHED_BYTES = 16 * 2**20
+"""Weights up to this size stay in the L2 cache while all tokens pass."""
 
 
 class Epilogue(IntEnum):
@@ -40,8 +42,8 @@ Problem = nvrtc.structure(
 
 
 def layout_for(depth: int) -> Layout:
-    """`depth` is in bytes. A deep product hides its epilogue anyway, and the wider tile then reads less."""
-    return SPLIT if depth > 4096 else ALTERNATE
+    """A deep product hides its epilogue anyway, and the wider tile then reads less: 3% at 8,960, but -3% at 5,120."""
+    return SPLIT if depth > 5120 else ALTERNATE
 
 
 def defines(
@@ -70,7 +72,7 @@ def _run(
         raise NotImplementedError("it needs outputs in multiples of 64 and inputs in multiples of 16 bytes")
     if not out.is_contiguous():
         raise ValueError("the output must be contiguous")
-    layout, own_weights = layout_for(depth * size), weight.ndim == 3
+    layout, own_weights = layout_for(depth), weight.ndim == 3
     # A cluster's blocks share their weights, so with own weights no cluster may span two rows.
     span = nvrtc.CLUSTER if own_weights else 1
     tiles_per_row, across = -(-tokens // (_TOKENS * span)) * span, -(-outputs // layout.columns)
@@ -83,7 +85,7 @@ def _run(
         outputs=outputs,
         tiles_per_row=tiles_per_row,
         weights_per_row=outputs * own_weights,
-        band=16 if across > 12 else 1,
+        band=8 if across > 12 and weight.nbytes > _CACHED_BYTES else 1,
     )
     x = nvrtc.aligned(x)
     token_map = nvrtc.tensor_map(x, (_TOKENS, 128 // size))
