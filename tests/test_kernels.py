@@ -169,10 +169,9 @@ def test_kernels_match_their_references_called_and_replayed(kernel, shape, in_fp
 @pytest.mark.gpu
 def test_every_kernel_is_chosen_and_one_that_goes_stale_under_replay_is_dropped(monkeypatch):
     assert select(on_gpu(), eight_bit=True).rejected == {}
-    memo = []
     stale = replace(
         norm_silu.KERNEL,
-        fused=lambda *given: memo[0].clone() if memo else memo.append(norm_silu.fused(*given).clone()) or memo[0],
+        fused=lambda *given: given[4].clone() if torch.cuda.is_current_stream_capturing() else norm_silu.fused(*given),
     )
     monkeypatch.setattr(selection, "PORTABLE", [stale if kernel is norm_silu.KERNEL else kernel for kernel in PORTABLE])
     ops = select(on_gpu())

@@ -31,7 +31,10 @@ SAVING = {"steps": 20, "skip_steps": 3, "reuse_guidance": 0.84}
 
 @pytest.mark.parametrize(
     ("skip", "computed"),
-    [(2, [12, 15, 18, 21, 24, 27, 30, 33, 36, 39, 42, 44, 46, 48, 49]), (4, [14, 19, 24, 29, 34, 38, 41, 44, 46, 48, 49])],
+    [
+        (2, [12, 15, 18, 21, 24, 27, 30, 33, 36, 39, 42, 44, 46, 48, 49]),
+        (4, [14, 19, 24, 29, 34, 38, 41, 44, 46, 48, 49]),
+    ],
 )
 def test_the_steps_that_run_are_magcaches_for_wan(skip, computed):
     """They follow from its published ratios for Wan2.1-1.3B, at its threshold of 0.12."""
@@ -86,7 +89,12 @@ def test_a_rollout_matches_diffusers_transformer_driven_by_hand(open_engine, tin
                 if ctx.schedule.levels[step.number] >= 0.84:
                     difference, passes = wanted - unwanted, passes + 1
                 estimate, passes = x + step.q * (wanted + 4 * difference), passes + 1
-            x = step.a * x + step.b * estimate + step.c * previous + step.d * noise(ctx._key("c0", "steps"), step.number)
+            x = (
+                step.a * x
+                + step.b * estimate
+                + step.c * previous
+                + step.d * noise(ctx._key("c0", "steps"), step.number)
+            )
             previous = estimate
     assert relative_error(ours, x) < 1e-4
     assert ctx.cost.nfe == passes < 20

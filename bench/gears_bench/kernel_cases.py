@@ -12,7 +12,10 @@ from gears_bench.activations import attention_input
 from gears_kernels import (
     attention,
     attention_8bit,
+    conv,
     fp8,
+    group_norm_silu,
+    head_norm,
     hopper_attention,
     hopper_linear,
     linear,
@@ -87,6 +90,13 @@ def block_cases(probe: Probe) -> Iterator[Case]:
         4 * pixels[0].nbytes,
         (pixels[0], probe.floats(96), pixels[1], probe.floats(96), pixels[2], True),
     )
+    frames = probe.values(3, 8, 480, 720, 128)
+    grouped = frames[0], probe.floats(128), frames[1], 32, probe.floats(2, 60, 90, 2, 128), frames[2]
+    yield against_compiled(group_norm_silu.KERNEL, 5 * frames[0].nbytes, grouped)
+    yield against_compiled(head_norm.KERNEL, 6 * activation)
+    video, weight = F.silu(probe.values(8, 240, 416, 192)), probe.values(192, 3, 3, 3, 192, std=0.02)
+    ours, cudnn = (functools.partial(way, video, weight, (1, 1)) for way in (conv.fused, conv.reference))
+    yield Case("VAE convolution, 192 channels", ours, {"cuDNN": cudnn}, 2 * 6 * 240 * 416 * weight.numel())
     step = solver_step.KERNEL.example(probe)
     yield Case(
         "solver_step",

@@ -90,7 +90,8 @@ def fused(
     ]
     out, sizes = _outputs(x, quantise)
     block = triton.next_power_of_2(width)
-    tile = max(1, (4096 if quantise else 512) // block)  # In FP8, 57 us against 64 at Wan-1.3B's size.
+    # In FP8, two tokens at once take 57 us against 64 at Wan-1.3B's size. With an update they would spill.
+    tile = max(1, (4096 if quantise and update is None else 512) // block)
     _residual_norm[triton.cdiv(tokens, tile), rows](
         *(x, update if update is None else update.contiguous(), *vectors, out, sizes if quantise else None, tokens),
         *(*(0 if vector is None else vector.stride(0) for vector in vectors), eps, width, block, tile),

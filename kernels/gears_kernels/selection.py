@@ -1,6 +1,9 @@
 """Chooses an implementation of each operation. A kernel is used only after its values match its reference's."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -111,12 +114,23 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
     functions["add_linear"] = None
     chosen, rejected = {kernel.name: "torch" for kernel in PORTABLE}, {}
 
+    def probes(kernel: Kernel) -> list[Probe]:
+        return [
+            replace(probe, fp8=each) for each in ((False, True) if in_fp8 and kernel.name in _WITH_FP8 else (False,))
+        ]
+
+    if on_gpu and fuse:
+        kernels = [*HOPPER, *PORTABLE, *([attention_8bit.KERNEL, fp8.KERNEL] if in_fp8 else [])]
+        with ThreadPoolExecutor() as threads:
+            for kernel in kernels:
+                threads.map(_compile, itertools.repeat(kernel), probes(kernel))
+
     def adopt(kernel: Kernel, label: str) -> bool:
         try:
             if not INSTALLED:
                 raise KernelError("Triton is not installed")
-            for quantised in (False, True) if in_fp8 and kernel.name in _WITH_FP8 else (False,):
-                verify(kernel, replace(probe, fp8=quantised))
+            for each in probes(kernel):
+                verify(kernel, each)
         except Exception as error:  # Also a missing C compiler, or a GPU that Triton cannot target.
             if not isinstance(error, NotImplementedError):
                 rejected[f"{label} {kernel.name}"] = _first_line(error)
@@ -149,6 +163,12 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
             break
     chosen = {"attention": backend, **chosen}
     return Ops(kernel.fused, **functions, eight_bit=frozenset(usable), chosen=chosen, rejected=rejected)
+
+
+def _compile(kernel: Kernel, probe: Probe) -> None:
+    """A first call, which takes a compiler about a second and can share that with others. `verify` reports faults."""
+    with contextlib.suppress(Exception), torch.cuda.device(probe.device):
+        kernel.fused(*kernel.example(probe))
 
 
 def _copy_as_fp32(argument: Any) -> Any:

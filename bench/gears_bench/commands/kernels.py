@@ -20,7 +20,7 @@ _HEAD_64 = {"heads": 30, "head_dim": 64, "tokens": 17_776}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="wan-1.3b", help="whose shapes to use (wan-1.3b)")
     parser.add_argument("--only", default="", metavar="TEXT", help="time only kernels with this in their name")
-    parser.add_argument("--seconds", type=float, default=0.5, help="of sustained load per timing (0.5)")
+    parser.add_argument("--seconds", type=float, default=2, help="of sustained load per timing (2)")
     output.add_arguments(parser)
 
 
@@ -61,7 +61,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def sustained_ms(call: Callable[[], Any], seconds: float) -> float:
-    """Milliseconds per call, replayed from a CUDA graph, after a quarter as long again to reach the power limit."""
+    """Milliseconds per call, replayed from a CUDA graph, after a quarter as long again to reach the power limit.
+
+    At that limit the clock swings with a period of about a second, so half a second can be off by 5%.
+    """
     import torch
 
     from gears_kernels.recorder import Recorder
