@@ -23,7 +23,7 @@ from gears_kernels.selection import relative_error
 log = logging.getLogger(__name__)
 
 BUDGETS = {"attention": 0.07, "linears": 0.09}
-"""Relative error of a layer's output: about 1.7 times what Gaussian inputs give."""
+"""Relative error of a layer's output: about 1.5 times what Gaussian inputs give."""
 
 _PROMPTS = ("A red fox runs to the right through a snowy forest, in sharp detail", "")
 _STEPS = 6
