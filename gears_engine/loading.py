@@ -90,9 +90,9 @@ def default_diagnoser(
 
 
 def plan_memory(
-    spec: ModelSpec, settings: Settings, device: torch.device, videoalign: bool, held_back: float = 0
+    spec: ModelSpec, settings: Settings, device: torch.device, with_videoalign: bool, held_back: float = 0
 ) -> memory.Plan:
-    reward_bytes = videoalign * memory.REWARD_BYTES * default_dtype(device).itemsize / 2
+    reward_bytes = with_videoalign * memory.REWARD_BYTES * default_dtype(device).itemsize / 2
     free = memory.free_bytes(device) - held_back
     return memory.plan(spec, settings.geometry, default_dtype(device, spec).itemsize, free, reward_bytes)
 
