@@ -98,6 +98,13 @@ def test_quality_compares_rows_on_matched_seeds(bench, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_quality_rows_can_differ_in_tier(bench):
+    rows = ["--row", "turbo", "speed=turbo", "--row", "exact", "--row", "more", "speed=turbo", "skip-steps=0"]
+    small = ["--model", "mini", "--size", "32x32", "--method", "base", "--steps", "10", "--searches", "2"]
+    table = bench("quality", *small, *rows)["quality"]
+    assert {name: row["nfe"] for name, row in table.items()} == {"turbo": 10, "exact": 20, "more": 15}
+
+
 def test_intervals_match_scipys_t_tests():
     first, second = [1.0, 2.5, 2.0, 4.0], [1.0, 2.0, 3.0, 1.0]
     mean, half = mean_with_interval(first)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from gears_bench.random_backbone import published_config
 from gears_engine import DeviceMemoryError, Item, Settings, Tuning, loading
+from gears_engine.cli import main
 from gears_engine.models import checkpoint, memory
 from gears_engine.models.backbone import Thrift
 from gears_engine.models.catalog import NAMED
@@ -80,6 +81,17 @@ def test_a_24_gb_card_still_has_room_for_a_local_mllm(monkeypatch, gib, model):
     monkeypatch.setattr(loading, "default_dtype", lambda *_: torch.bfloat16)
     chosen = loading.default_diagnoser(NAMED["wan-1.3b"], Settings(), torch.device("cuda"), None, None)
     assert (chosen.model, chosen.device) == (f"Qwen/Qwen3.5-{model}", "cuda")
+
+
+def test_doctor_says_beforehand_what_fits(monkeypatch, capfd):
+    monkeypatch.setattr(loading, "choose_device", lambda *_: torch.device("cuda"))
+    monkeypatch.setattr(loading, "default_dtype", lambda *_: torch.bfloat16)
+    monkeypatch.setattr(loading, "choose_kernels", lambda *_: (SimpleNamespace(chosen={}), Tuning()))
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 22 * GIB)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (22 * GIB, 24 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a 24 GB card")
+    main(["doctor", "--model", "wan-14b", "--no-diagnosis"])
+    assert "6 of 40 transformer blocks stay on the GPU, the reward model is offloaded" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(

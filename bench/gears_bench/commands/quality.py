@@ -75,6 +75,8 @@ def _show_vbench(arguments: argparse.Namespace) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> None:
+    if arguments.turbo and (arguments.row or arguments.speed != "exact"):
+        raise InputError("--turbo has rows and tiers of its own, so it does not go with --row or --speed")
     rows = dict(map(_parse_row, arguments.row)) if arguments.row else TURBO_ROWS if arguments.turbo else ROWS
     against = arguments.against or ("best-of-7" if "best-of-7" in rows else next(iter(rows)))
     if against not in rows:
