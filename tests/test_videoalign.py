@@ -333,10 +333,8 @@ def test_scoring_reads_nothing_back_and_avoids_cudnn(folder):
     assert cudnn_allowed and not any(cudnn_allowed)
 
 
-def test_the_benchmarks_reward_is_seeded_and_has_the_real_sequence_length(tmp_path, monkeypatch):
-    shutil.copytree(random_reward.CONFIGS / "VideoReward", tmp_path / "VideoReward")
-    shutil.copytree(DATA, tmp_path / "Qwen2-VL-2B-Instruct")
-    monkeypatch.setattr(random_reward, "CONFIGS", tmp_path)
+def test_the_benchmarks_reward_is_seeded_and_has_the_real_sequence_length(monkeypatch):
+    monkeypatch.setattr(random_reward, "_BASE", DATA)
     first, again, other = (random_reward.random_videoalign(CPU, torch.float32, seed) for seed in (0, 0, 1))
     ids, video_start, slots = first.conversation.encode("a prompt of five tokens", 504)
     assert (len(ids), video_start, slots) == (1330, 15, [812, 1079, 1321])  # With the real template and vocabulary.
