@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from gears_engine.runtime.batcher import Batcher, Row
 
 
-def row(priority=0, variant=None):
-    return Row(SimpleNamespace(priority=priority), [], Future(), variant=variant)
+def row(priority=0, variant=None, passes=()):
+    return Row(SimpleNamespace(priority=priority, passes=passes), [], Future(), variant=variant)
 
 
 def test_an_earlier_item_goes_first_and_its_rollouts_in_the_order_asked():
@@ -22,20 +22,23 @@ def test_an_earlier_item_goes_first_and_its_rollouts_in_the_order_asked():
     assert order == [rows[1], rows[2], rows[0]]
 
 
-@given(st.integers(1, 40), st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.integers(0, 5)), max_size=60))
+PASSES = st.lists(st.integers(0, 2), max_size=5)
+
+
+@given(st.integers(1, 40), st.lists(st.tuples(st.integers(0, 3), st.booleans(), PASSES), max_size=60))
 def test_every_row_gets_exactly_its_steps_in_a_slot_of_its_own(slots, specs):
     batcher, wanted = Batcher(slots), {}
-    for priority, variant, steps in specs:
-        wanted[new := row(priority, variant)] = steps
+    for priority, variant, passes in specs:
+        wanted[new := row(priority, variant, passes)] = len(passes)
         batcher.add(new)
-        if not steps:
+        if not passes:
             new.future.cancel()
     while batcher:
         list(batcher.admit())
         if batch := batcher.next_batch():
-            assert len(batch) in batcher.sizes
+            (passes,) = {each.passes for each in batch}
+            assert not passes or (len(batch) in batcher.sizes and len({each.variant for each in batch}) == 1)
             assert len({each.slot for each in batch} & set(range(slots))) == len(batch)
-            assert len({each.variant for each in batch}) == 1
         for each in batch:
             each.done += 1
             if each.done == wanted[each]:

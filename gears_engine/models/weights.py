@@ -75,8 +75,9 @@ def load_strict(
         place = "cpu" if name.startswith(on_host) else device
         state[name] = tensor.to(place, dtype if set(name.split(".")).isdisjoint(keep_fp32) else torch.float32)
     module.load_state_dict(state, assign=True)
-    for buffer in module.buffers():
-        buffer.data = buffer.data.to(device)
+    for owner in module.modules():
+        for name, buffer in list(owner.named_buffers(recurse=False)):
+            setattr(owner, name, buffer.to(device))
     module.eval().requires_grad_(False)
 
 
