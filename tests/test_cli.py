@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from gears_engine.cli import main
-from gears_engine.run_folder import read_manifest, read_results
+from gears_engine.run_folder import RunFolder, read_manifest, read_results
 from gears_engine.video import read_video
 from tests.support.chat_server import ChatServer, error
 from tests.support.videoalign import save_tiny_videoalign
@@ -188,3 +189,12 @@ def test_bad_input_gets_status_2_and_a_message_without_a_traceback(tmp_path, mon
     assert re.search(message, messages)
     assert "Traceback" not in messages
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_item_that_is_being_saved_when_the_run_stops_is_kept_and_counted(tmp_path, monkeypatch, capfd, stop):
+    add = RunFolder.add
+    monkeypatch.setattr(RunFolder, "add", lambda *given: signal.raise_signal(stop) or add(*given))
+    assert main(["generate", "a", "b", "--model=mini", "--method=base", "--steps=1", f"--out={tmp_path}"]) == 130
+    assert "1 done" in capfd.readouterr().err
+    assert len(list(read_results(tmp_path))) == 1

@@ -12,6 +12,7 @@ from gears_engine.cluster.worker import Ended, Entry, News, Ready, Worker
 from gears_engine.errors import DeviceError, EndpointError, GearsError, SearchError
 from gears_engine.result import Item
 from gears_engine.run_folder import Packed, Record, RunFolder
+from gears_engine.signals import uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,8 @@ class Dispatcher:
     def _end(self, item: Item, outcome: Packed | GearsError, seat: _Seat) -> None:
         self._left -= 1
         if isinstance(outcome, Packed):
-            self._progress.add(self._folder.add(outcome, seat.environment))
+            with uninterrupted():
+                self._progress.add(self._folder.add(outcome, seat.environment))
         else:
             self._folder.forget(item, outcome)
             self._progress.fail(item, outcome)

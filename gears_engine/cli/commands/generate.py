@@ -15,6 +15,7 @@ from gears_engine.errors import InputError
 from gears_engine.models.catalog import ModelSpec, describe
 from gears_engine.result import DEFAULT_SEED, Cost, Item
 from gears_engine.settings import Settings
+from gears_engine.signals import uninterrupted
 
 if TYPE_CHECKING:
     from gears_engine.cli.tally import Tally
@@ -89,7 +90,8 @@ def _generate(items: list[Item], folder: RunFolder, engine_options: dict[str, An
         tally.begin(engine.environment)
         engine.executor.on_passes = tally.advance
         for result in engine.generate_many(items, ordered=False, on_error=fail, journals=folder.journal):
-            tally.add(folder.add(result))
+            with uninterrupted():
+                tally.add(folder.add(result))
 
 
 def _generate_on_ray(
