@@ -46,7 +46,7 @@ def plot(table: Mapping[str, output.Figures], rows: Mapping[str, Mapping[str, An
         curves.setdefault(tuple(sorted(c for c in changes.items() if c[0] not in _BUDGET_SETTINGS)), []).append(name)
     titles = {"total": "Search reward", "held_out": "Held-out measure"}
     measures = [measure for measure in titles if measure in next(iter(table.values()))]
-    figure = Figure(figsize=(5.5 * len(measures), 4.2), layout="constrained")
+    figure = Figure(figsize=(5 * len(measures) + 2, 4.2), layout="constrained")
     for axes, measure in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures, strict=True):
         for (key, names), marker in zip(curves.items(), itertools.cycle("osD"), strict=False):
             nfe, means, errors = zip(
@@ -56,6 +56,6 @@ def plot(table: Mapping[str, output.Figures], rows: Mapping[str, Mapping[str, An
             axes.errorbar(nfe, means, errors, marker=marker, markersize=4, capsize=2, linewidth=1, label=label)
         axes.set(xlabel="NFE", title=f"{titles[measure]}, with 95% intervals")
         axes.grid(alpha=0.3)
-    axes.legend(fontsize=8)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize=8)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
