@@ -12,7 +12,7 @@ from gears_engine.models.decoding import CausalConv, Doubling, Memory, Residual,
 from gears_kernels.selection import Ops
 
 _CHUNK_PIXELS = 5_000_000
-"""Output pixels decoded at once: three latent frames at 832x480, in about 5 GiB."""
+"""Output pixels decoded at once: three latent frames at 832x480, in about 6 GiB."""
 
 
 def _gain(norm: Any) -> Tensor:
