@@ -5,7 +5,8 @@
 // the tensor cores. Tiles go from last to first, so only the first can be partial.
 //
 // Other instructions issue slowly while a product runs, so speed follows their count and not their order: overlapping
-// a warpgroup's softmax with its own products as well gains nothing.
+// a warpgroup's softmax with its own products as well gains nothing, and polynomials for a fifth of the exponentials
+// lose 6% at head size 64.
 //
 // Set by the loader: BITS (16 or 8), FP16, OUT_BYTES, HEAD_DIM, KEYS (per tile), CONSUMERS, CLUSTER, SLOTS (even).
 #include "ring.cuh"

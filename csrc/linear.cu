@@ -10,7 +10,7 @@
 // Set by the loader: BITS (16 or 8), FP16, CONVOLVE, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS, PANELS.
 #include "ring.cuh"
 
-enum { STORE, GELU, ADD, MEASURE };
+enum { STORE, GELU, ADD, MEASURE, HEAD_NORM };
 
 constexpr int TOKENS = 128, TOKEN_BYTES = TOKENS * 128, WEIGHT_BYTES = COLUMNS * 128;
 constexpr int HALVES = ALTERNATE ? 2 : 1;  // Of a tile's tokens, per warpgroup.
@@ -38,7 +38,9 @@ struct Problem {
   const float* reach;          // See Fp8Affine.
   float* out_sizes;            // GELU in FP8: each token's scale. MEASURE: its sum of squares per 64 outputs.
   const float* gate;           // ADD: a factor per row and output, or null.
+  const float* norm;           // HEAD_NORM: [weight or bias][query or key][64].
   i64 gate_stride;
+  float eps;
   int rows, tokens, outputs, depth_steps, tiles_per_row;
   int weights_per_row;  // Outputs, if every row has its own weights; otherwise 0.
   int band;             // Clusters' worth of tokens that pass over the weights together, and stay in the L2 cache.
@@ -97,6 +99,30 @@ DEVICE float gelu(float x, float half_scale) {
   float t = x * fmaf(x * x, 0.0356774081f, 0.7978845608f);
   asm("tanh.approx.f32 %0, %0;" : "+f"(t));
   return fmaf(x * half_scale, t, x * half_scale);
+}
+
+// LayerNorm of one head, of which each lane of a quad has two runs of 8 outputs for two tokens.
+DEVICE void normalise_head(float (&y)[2][2][8], const float* norm, float eps) {
+  float gain[2];
+  UNROLL for (int r = 0; r < 2; r++) {
+    float sum = 0, squares = 0;
+    UNROLL for (int i = 0; i < 16; i++)
+      sum += y[i / 8][r][i % 8];
+    const float mean = quad_sum(sum) / 64;
+    UNROLL for (int i = 0; i < 16; i++) {
+      const float centred = y[i / 8][r][i % 8] -= mean;
+      squares = fmaf(centred, centred, squares);
+    }
+    gain[r] = rsqrtf(quad_sum(squares) / 64 + eps);
+  }
+  UNROLL for (int i = 0; i < 16; i += 2) {
+    const float2* at = (const float2*)(norm + i / 8 * 32 + threadIdx.x % 4 * 8 + i % 8);
+    const float2 weight = __ldg(at), bias = __ldg(at + 64);
+    UNROLL for (int r = 0; r < 2; r++) {
+      float* pair = &y[i / 8][r][i % 8];
+      pair[0] = fmaf(pair[0] * gain[r], weight.x, bias.x), pair[1] = fmaf(pair[1] * gain[r], weight.y, bias.y);
+    }
+  }
 }
 
 // What one warp does with its part of a tile: tokens `first` to `first + 15` and, with two halves, the same 64 on.
@@ -160,23 +186,31 @@ struct Epilogue {
         if (lane == 0) wait_for_stores<PANELS - 1>();
         __syncwarp();
 
-        float squares[2] = {};
-        UNROLL for (int run = 2 * panel; run < 2 * panel + 2; run++) {
-          float y[2][8];
+        float y[2][2][8], squares[2] = {};
+        auto write = [&](int run) {
+          UNROLL for (int r = 0; r < 2; r++) {
+            const int plain = (lane / 4 + 8 * r) * PANEL_ROW_BYTES + (run * 32 + lane % 4 * 8) * OUT_BYTES;
+            write_8(box + (plain ^ (plain >> 3 & PANEL_ROW_BYTES - 16)), y[run][r]);
+          }
+        };
+        UNROLL for (int run = 0; run < 2; run++) {
           UNROLL for (int j = 0; j < 4; j++) {
-            const float4 pair = columns[16 * run + lane % 4 * 4 + j];
+            const int at = 32 * panel + 16 * run;
+            const float4 pair = columns[at + lane % 4 * 4 + j];
             UNROLL for (int i = 0; i < 4; i++) {
               const int r = i / 2;
-              float x = fmaf(products[half][16 * run + 4 * j + i] * scale[2 * half + r], i % 2 ? pair.y : pair.x,
+              float x = fmaf(products[half][at + 4 * j + i] * scale[2 * half + r], i % 2 ? pair.y : pair.x,
                              i % 2 ? pair.w : pair.z);
               if (EPILOGUE == MEASURE) squares[r] = fmaf(x, x, squares[r]);
-              y[r][2 * j + i % 2] = EPILOGUE == GELU ? gelu(x, half_scale[r]) : x;
+              y[run][r][2 * j + i % 2] = EPILOGUE == GELU ? gelu(x, half_scale[r]) : x;
             }
           }
-          UNROLL for (int r = 0; r < 2; r++) {
-            const int plain = (lane / 4 + 8 * r) * PANEL_ROW_BYTES + (run % 2 * 32 + lane % 4 * 8) * OUT_BYTES;
-            write_8(box + (plain ^ (plain >> 3 & PANEL_ROW_BYTES - 16)), y[r]);
-          }
+          if (EPILOGUE != HEAD_NORM) write(run);
+        }
+        if (EPILOGUE == HEAD_NORM) {
+          const int thirds = 3 * (tile.column + 64 * panel);
+          if (thirds < 2 * p.outputs) normalise_head(y, p.norm + (thirds < p.outputs ? 0 : 64), p.eps);
+          write(0), write(1);
         }
         publish_stores();
         __syncwarp();

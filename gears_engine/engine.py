@@ -61,7 +61,7 @@ class Engine:
             self.settings = fitted(self._asked)
             self.executor = DeviceExecutor(models.backbone, models.reward, diagnoser, models.tuning)
             resources.callback(self.executor.close)
-            graphed = self._warm_up(settings, models.tuning)
+            graphed = self._warm_up(settings)
             self.environment = _environment(models, replace(models.tuning, graphs=graphed), diagnoser, self.settings)
             """What this engine runs on and with, as JSON values."""
             self._resources: ExitStack | None = resources.pop_all()
@@ -200,14 +200,13 @@ class Engine:
             raise InputError("this engine has no diagnoser: open it with one, or pass diagnosis=False")
         return settings
 
-    def _warm_up(self, settings: Settings, tuning: Tuning) -> bool:
+    def _warm_up(self, settings: Settings) -> bool:
         try:
             return self.executor.warm_up(settings)
-        except Exception as error:
-            if not tuning.compile or isinstance(error, GearsError):
-                raise
-            # A truncated entry of torch.compile's cache can raise anything.
-            log.warning("Compiling failed, so it starts again with empty caches: %s", first_line(error))
+        except GearsError:
+            raise
+        except Exception as error:  # A damaged entry of a compile cache can raise anything.
+            log.warning("Warming up failed, so it starts again with empty compile caches: %s", first_line(error))
         compile_cache.use_empty_caches()
         return self.executor.warm_up(settings)
 

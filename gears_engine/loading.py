@@ -69,9 +69,12 @@ def default_dtype(device: torch.device, spec: ModelSpec | None = None) -> torch.
     return torch.float16 if spec and spec.family == "cogvideox" else torch.bfloat16
 
 
+def _backbone_class(spec: ModelSpec) -> type[CogVideoXBackbone | WanBackbone]:
+    return CogVideoXBackbone if spec.family == "cogvideox" else WanBackbone
+
+
 def build_backbone(spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> Backbone:
-    kind = CogVideoXBackbone if spec.family == "cogvideox" else WanBackbone
-    return kind(spec, modules, ops, tuning)
+    return _backbone_class(spec)(spec, modules, ops, tuning)
 
 
 def default_reward(spec: ModelSpec) -> str:
@@ -85,15 +88,18 @@ def default_diagnoser(
         return ChatDiagnoser(url, model)
     if spec.name == "mini" and not model:
         return MiniDiagnoser()
-    needed = memory.needed_bytes(spec, settings.geometry, default_dtype(device, spec).itemsize)
+    needed = memory.needed_bytes(spec, settings.geometry, default_dtype(device, spec).itemsize, _reward_bytes(device))
     return LocalDiagnoser(model, str(device), spare_bytes=memory.free_bytes(device) - needed)
+
+
+def _reward_bytes(device: torch.device) -> float:
+    return memory.REWARD_BYTES * default_dtype(device).itemsize / 2
 
 
 def plan_memory(
     spec: ModelSpec, settings: Settings, device: torch.device, with_videoalign: bool, held_back: float = 0
 ) -> memory.Plan:
-    reward_bytes = with_videoalign * memory.REWARD_BYTES * default_dtype(device).itemsize / 2
-    free = memory.free_bytes(device) - held_back
+    free, reward_bytes = memory.free_bytes(device) - held_back, with_videoalign * _reward_bytes(device)
     return memory.plan(spec, settings.geometry, default_dtype(device, spec).itemsize, free, reward_bytes)
 
 
@@ -104,14 +110,17 @@ def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tu
     probe = Probe(device, default_dtype(device, spec), spec.heads, spec.head_dim)
     try:
         with _on(device):
-            ops = select(probe, tuning.attention, tuning.fused_kernels, eight_bit=speed != "exact")
+            ops = select(
+                probe, tuning.attention, tuning.fused_kernels, speed != "exact", _backbone_class(spec).unused_ops
+            )
     except KernelError as error:
         raise InputError(str(error)) from error
     if ops.rejected:
         log.warning("Running without %s: %s", ", ".join(ops.rejected), "; ".join(dict.fromkeys(ops.rejected.values())))
     # torch.compile needs Triton and a C compiler, which the failure of the simplest kernel puts in doubt.
     on_gpu = device.type == "cuda"
-    compiles = tuning.compile and on_gpu and "portable residual_norm" not in ops.rejected
+    wanted = "torch" in ops.chosen.values() if tuning.compile is None else tuning.compile
+    compiles = wanted and on_gpu and "portable residual_norm" not in ops.rejected
     return ops, replace(tuning, compile=compiles, graphs=tuning.graphs and on_gpu)
 
 

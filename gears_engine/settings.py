@@ -216,7 +216,8 @@ class Tuning:
     max_batch: int | None = None
     """Candidates per step. By default as many as fill the GPU, and one on a CPU."""
     fused_kernels: bool = True
-    compile: bool = True
+    compile: bool | None = None
+    """torch.compile the blocks. By default only if some operation has no kernel: otherwise it has nothing to fuse."""
     graphs: bool = True
     fold_padding: bool = True
     fold_values: bool = True

@@ -11,13 +11,12 @@ import tempfile
 import threading
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from gears_engine import Diagnoser, Diagnosis, Item, Result, compile_cache, files, journal, loading
+from gears_engine import Diagnoser, Diagnosis, Item, Result, compile_cache, files, journal
 from gears_engine.run_folder import RunFolder
 from gears_engine.runtime.batcher import Row
 from gears_engine.runtime.runner import Runner
@@ -106,15 +105,10 @@ def test_a_compile_that_fails_on_its_cache_is_repeated_with_an_empty_one(open_en
     def warm_up(*arguments, original=Runner._warm_up):
         if os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(damaged):
             raise SyntaxError("unexpected end of file")
-        original(*arguments)
-
-    def compiling(*arguments, original=loading.locate_models, **options):
-        models = original(*arguments, **options)()
-        return lambda: replace(models, tuning=replace(models.tuning, compile=True))
+        return original(*arguments)
 
     _, damaged = compile_cache.place_caches()
     monkeypatch.setattr(Runner, "_warm_up", warm_up)
-    monkeypatch.setattr(loading, "locate_models", compiling)
     assert open_engine(method="base").generate("a koala").nfe == 20
     assert "unexpected end of file" in caplog.text
 

@@ -1,4 +1,4 @@
-"""The compiled and graphed path of the backbones other than Wan, on tiny checkpoints."""
+"""The graphed path of the backbones other than Wan, on tiny checkpoints."""
 
 import numpy as np
 import pytest
@@ -20,14 +20,15 @@ def distance(first, second):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
 @pytest.mark.parametrize(("speed", "share"), [("exact", 0.1), ("fast", 0.3)])
 @pytest.mark.parametrize("family", SAVERS)
-def test_the_tuned_path_makes_the_video_that_the_cpu_does(open_engine, tmp_path, family, speed, share):
+def test_the_tuned_path_makes_the_video_that_the_cpu_does(open_engine, tmp_path, family, speed, share, compiled):
     folder = SAVERS[family](tmp_path)
     on_cpu = open_engine(folder, **SMALL)
     wanted, unrelated = (on_cpu.generate("a koala", seed=seed) for seed in (0, 1))
-    engine = open_engine(folder, device="cuda", speed=speed, tuning=Tuning(max_batch=1), **SMALL)
+    engine = open_engine(folder, device="cuda", speed=speed, tuning=Tuning(max_batch=1, compile=compiled), **SMALL)
     engine.generate("a panda", seed=1)
     assert distance(engine.generate("a koala", seed=0), wanted) < share * distance(unrelated, wanted)
-    assert [engine.environment["tuning"][name] for name in ("compile", "graphs")] == [True, True]
+    assert [engine.environment["tuning"][name] for name in ("compile", "graphs")] == [compiled, True]
     assert engine.environment["rejected_kernels"] == {}

@@ -1,4 +1,4 @@
-"""The compiled and graphed path, on the tiny checkpoint."""
+"""The graphed path, on the tiny checkpoint."""
 
 import itertools
 import threading
@@ -32,7 +32,7 @@ def distance(first, second):
 
 def test_the_tuned_path_is_in_force(engine):
     assert engine.environment["rejected_kernels"] == {}
-    assert [engine.environment["tuning"][name] for name in ("compile", "graphs")] == [True, True]
+    assert [engine.environment["tuning"][name] for name in ("compile", "graphs")] == [False, True]
     assert set(engine.environment["kernels"].values()) <= {"portable", "flash-attn-3", "hopper", "cudnn"}
 
 
@@ -51,7 +51,17 @@ def test_nothing_compiles_after_warm_up(engine):
     assert compiles.total() == 0
     with count_compiles() as compiles:
         engine.generate("a koala", frames=5, method="base")
-    assert min(compiles["cuda graphs"], compiles["torch.compile"]) > 0
+    assert compiles["cuda graphs"] > 0
+
+
+@pytest.mark.parametrize("switch", [{"compile": True}, {"fused_kernels": False}], ids=str)
+def test_blocks_are_compiled_on_request_and_where_kernels_are_missing(engine, open_engine, switch):
+    with count_compiles() as compiles:
+        compiled = open_engine(device="cuda", method="base", tuning=Tuning(max_batch=1, **switch))
+    assert compiled.environment["tuning"]["compile"] and compiles["torch.compile"] > 0
+    with count_compiles() as compiles:
+        assert distance(compiled.generate("a koala"), engine.generate("a koala", method="base")) < 1
+    assert compiles.total() == 0
 
 
 def test_replays_do_not_overwrite_what_an_earlier_search_holds(engine):
@@ -99,7 +109,7 @@ def test_a_failed_capture_falls_back_and_says_so(engine, open_engine, monkeypatc
         return capture(self, (lambda: torch.ones(1, device="cuda").item()) if is_step else function)
 
     monkeypatch.setattr(Recorder, "capture", failing)
-    eager = open_engine(device="cuda", tuning=Tuning(max_batch=2, compile=False))
+    eager = open_engine(device="cuda", tuning=Tuning(max_batch=2))
     assert "capture failed" in caplog.text
     assert eager.environment["tuning"]["graphs"] is False
     assert distance(eager.generate("a koala", method="base"), engine.generate("a koala", method="base")) < 1

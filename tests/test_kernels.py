@@ -106,7 +106,7 @@ def test_triton_kernels_match_their_references_in_the_interpreter():
 import torch
 from gears_kernels.selection import PORTABLE, Probe, verify
 for kernel in PORTABLE:
-    if "linear" not in kernel.name:  # cuBLAS, not Triton.
+    if kernel.name not in ("linear", "linear_gelu"):  # cuBLAS, not Triton.
         for heads, head_dim, tokens, rows in (3, 32, 77, 2), (1, 128, 1, 1), (2, 16, 65, 3):
             verify(kernel, Probe(torch.device("cpu"), torch.float32, heads, head_dim, tokens, rows))
 """
@@ -159,7 +159,14 @@ def test_optional_libraries_are_found_and_a_broken_one_is_named(
 @pytest.mark.parametrize("kernel", [*PORTABLE, *selection.HOPPER, fp8.KERNEL], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize("in_fp8", [False, True], ids=["16-bit", "fp8"])
 @pytest.mark.parametrize(
-    "shape", [{"tokens": 14_040}, {"heads": 40, "tokens": 33, "rows": 33}, {"heads": 2, "tokens": 1}], ids=str
+    "shape",
+    [
+        {"tokens": 14_040},
+        {"heads": 40, "tokens": 33, "rows": 33},
+        {"heads": 2, "tokens": 1},
+        {"heads": 30, "head_dim": 64, "dtype": torch.float16, "tokens": 1350},
+    ],
+    ids=str,
 )
 def test_kernels_match_their_references_called_and_replayed(kernel, shape, in_fp8):
     with skipped_if_unsupported():
@@ -168,7 +175,7 @@ def test_kernels_match_their_references_called_and_replayed(kernel, shape, in_fp
 
 @pytest.mark.gpu
 def test_every_kernel_is_chosen_and_one_that_goes_stale_under_replay_is_dropped(monkeypatch):
-    assert select(on_gpu(), eight_bit=True).rejected == {}
+    assert select(on_gpu(), eight_bit=True).rejected == select(on_gpu(30, 64), eight_bit=True).rejected == {}
     stale = replace(
         norm_silu.KERNEL,
         fused=lambda *given: given[4].clone() if torch.cuda.is_current_stream_capturing() else norm_silu.fused(*given),

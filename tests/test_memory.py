@@ -146,15 +146,19 @@ def shortage(monkeypatch):
     return state
 
 
-@pytest.mark.parametrize("needed", [Thrift.SMALLEST_CHUNKS, Thrift.HISTORY_ON_HOST])
-@pytest.mark.parametrize("family", ["wan", "cogvideox"])
-def test_a_decode_that_runs_out_of_memory_is_repeated_and_recorded(open_engine, tmp_path, shortage, family, needed):
+@pytest.mark.parametrize(
+    ("family", "needed", "failures"),
+    [("wan", Thrift.SMALLEST_CHUNKS, 1), ("wan", Thrift.HISTORY_ON_HOST, 2), ("cogvideox", Thrift.HISTORY_ON_HOST, 1)],
+)
+def test_a_decode_that_runs_out_of_memory_is_repeated_and_recorded(
+    open_engine, tmp_path, shortage, family, needed, failures
+):
     engine = open_engine(SAVERS[family](tmp_path), method="base", steps=2, frames=17)
     wanted, shortage.needed = engine.generate("a koala"), needed
     first, later = engine.generate("a koala"), engine.generate("a koala")
     assert same_result(first, wanted, exactly=False) and same_result(later, first)
     assert ([fallback.stage for fallback in first.fallbacks], later.fallbacks) == (["decode"], [])
-    assert (len(shortage.failed), first.nfe) == (needed, wanted.nfe)
+    assert (len(shortage.failed), first.nfe) == (failures, wanted.nfe)
 
 
 def test_a_decode_that_never_fits_fails_its_item_and_keeps_its_latents(open_engine, tmp_path, shortage, monkeypatch):
@@ -173,7 +177,7 @@ def test_a_decode_that_never_fits_fails_its_item_and_keeps_its_latents(open_engi
 
 @pytest.mark.gpu
 def test_a_decode_recovers_when_the_gpu_really_fills_up(open_engine, tmp_path):
-    options = {"size": (832, 480), "frames": 33, "steps": 1, "tuning": Tuning(max_batch=1, compile=False)}
+    options = {"size": (832, 480), "frames": 33, "steps": 1, "tuning": Tuning(max_batch=1)}
     engine = open_engine(save_tiny_wan(tmp_path, vae_blocks=2, vae_width=96), device="cuda", method="base", **options)
     torch.cuda.reset_peak_memory_stats()
     wanted = engine.generate("a koala")

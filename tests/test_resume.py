@@ -68,7 +68,7 @@ class Counted(Suffixer):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_journal_answers_a_search_as_the_device_and_the_mllm_did(open_engine, attempt, device):
     diagnoser, entries, passes = Counted(), {}, []
-    engine = open_engine(device=device, diagnoser=diagnoser, tuning=Tuning(max_batch=1, compile=False), steps=20)
+    engine = open_engine(device=device, diagnoser=diagnoser, tuning=Tuning(max_batch=1), steps=20)
     plain = engine.generate("a koala")
     first, _ = attempt(engine, entries)
     assert len(entries) == 12 + 4

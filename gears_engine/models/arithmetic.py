@@ -110,12 +110,21 @@ class Arithmetic:
 
     def attend(self, tokens: Tokens, qkv: Layer, norm_weight: Tensor, rope: Tensor, eps: float) -> Tokens:
         """Self-attention, from the projection to queries, keys and values. `norm_weight` includes `query_gain`."""
-        projected, squares = self.linear(tokens, qkv, 3 if self.attention_8bit else 0)
+        return self._attend_projected(
+            *self.linear(tokens, qkv, 3 if self.attention_8bit else 0), norm_weight, rope, eps
+        )
+
+    def _attend_projected(
+        self, projected: Tensor, squares: Tensor, norm_weight: Tensor, rope: Tensor, eps: float
+    ) -> Tokens:
         projected = projected.unflatten(-1, (3, *norm_weight.shape[1:]))
         if self.attention_8bit:
             return Tokens.of(*self.ops.attention_8bit(projected, squares, norm_weight, rope, eps, self.fp8_linears))
         q, k = self.ops.qk_norm_rope(projected, norm_weight, rope, eps).unbind(2)
         return Tokens(self.ops.attention(q, k, projected[:, :, 2], NATURAL_SCALE).flatten(2))
+
+    def linear_head_norm(self, video: Tokens, text: Tokens, qkv: Layer, norm: Tensor, eps: float) -> Tensor:
+        return self.ops.linear_head_norm(*video, *text, *qkv, norm, eps)
 
     def attend_normed(self, qkv: Tensor) -> Tokens:
         """Self-attention of [rows, tokens, 3, heads, head_dim] as it is. The queries include `query_gain`."""

@@ -42,6 +42,8 @@ class Backbone(Protocol):
     token_limit: int
     slot_bytes: int
     """Memory that a denoiser's slot takes per guidance branch."""
+    thrifts: Sequence[Thrift]
+    """Those that change its decoder's memory, in order."""
 
     def tokenize(self, prompt: str) -> tuple[int, ...]:
         """All of the prompt's tokens, also past the limit."""

@@ -9,7 +9,7 @@ from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec
 from gears_engine.types import Geometry
 
 REWARD_BYTES = 4.5e9
-"""VideoAlign's weights."""
+"""VideoAlign's weights, in 16 bits."""
 _SMALL_PARTS_BYTES = 1.5e9
 """The VAE, the transformer outside its blocks, library workspaces and compiled code."""
 
@@ -44,9 +44,9 @@ def plan(spec: ModelSpec, geometry: Geometry, itemsize: int, free: float, reward
     return Plan(0, spare < reward_bytes, spare if spare < reward_bytes else spare - reward_bytes)
 
 
-def needed_bytes(spec: ModelSpec, geometry: Geometry, itemsize: int) -> float:
+def needed_bytes(spec: ModelSpec, geometry: Geometry, itemsize: int, reward_bytes: float) -> float:
     """For everything but the text encoder, which costs little time on the host."""
-    return _work_bytes(spec, geometry, itemsize) + spec.blocks * _block_bytes(spec, itemsize) + REWARD_BYTES
+    return _work_bytes(spec, geometry, itemsize) + spec.blocks * _block_bytes(spec, itemsize) + reward_bytes
 
 
 def _block_bytes(spec: ModelSpec, itemsize: int) -> int:

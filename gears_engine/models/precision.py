@@ -18,7 +18,7 @@ from gears_engine.models.backbone import Backbone
 from gears_engine.settings import Settings
 from gears_engine.solvers import SCHEDULES
 from gears_kernels.linear import Layer
-from gears_kernels.selection import relative_error
+from gears_kernels.rehearsal import rehearsal
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,12 @@ Errors = dict[str, list[float]]
 class _Comparing(Arithmetic):
     """Computes in 16 bits, and notes how far 8 bits would have been off."""
 
-    worst: dict[str, float] = field(default_factory=dict)
+    worst: dict[str, Tensor] = field(default_factory=dict)
 
     def linear(self, tokens: Tokens, layer: Layer, parts: int = 0) -> tuple[Tensor, Tensor]:
-        self._compare("linears", lambda way: way.linear(tokens, way.prepare(layer))[0])
-        return super().linear(tokens, layer, parts)
+        out, squares = super().linear(tokens, layer, parts)
+        self._compare("linears", lambda way: way.linear(tokens, way.prepare(layer))[0], out)
+        return out, squares
 
     def add_linear(self, x: Tensor, gate: Tensor, tokens: Tokens, layer: Layer) -> Stream:
         return Stream(x, self.linear(tokens, layer)[0], gate)
@@ -53,9 +54,14 @@ class _Comparing(Arithmetic):
 
         return Stream(x, self._compare("linears", both), gate)
 
-    def attend(self, tokens: Tokens, qkv: Layer, *more: Any, **named: Any) -> Tokens:
-        self.linear(tokens, qkv)
-        return Tokens(self._compare("attention", lambda way: _unquantised(way.attend(tokens, qkv, *more, **named))))
+    def attend(self, tokens: Tokens, qkv: Layer, norm_weight: Tensor, rope: Tensor, eps: float) -> Tokens:
+        given = *self.linear(tokens, qkv, 3), norm_weight, rope, eps
+        return Tokens(self._compare("attention", lambda way: _unquantised(way._attend_projected(*given))))
+
+    def linear_head_norm(self, video: Tokens, text: Tokens, qkv: Layer, norm: Tensor, eps: float) -> Tensor:
+        for tokens in (video, text):
+            self.linear(tokens, qkv)
+        return super().linear_head_norm(video, text, qkv, norm, eps)
 
     def attend_normed(self, qkv: Tensor) -> Tokens:
         return Tokens(self._compare("attention", lambda way: _unquantised(way.attend_normed(qkv))))
@@ -68,11 +74,14 @@ class _Comparing(Arithmetic):
 
         return Stream(x, self._compare("linears", unfolded))
 
-    def _compare(self, part: str, compute: Callable[[Arithmetic], Tensor]) -> Tensor:
-        wanted = compute(Arithmetic(self.ops))
+    def _compare(self, part: str, compute: Callable[[Arithmetic], Tensor], wanted: Tensor | None = None) -> Tensor:
+        """Errors stay on the device, since reading one would leave it idle."""
+        wanted = compute(Arithmetic(self.ops)) if wanted is None else wanted
         if part in self.ops.eight_bit:
-            error = relative_error(compute(Arithmetic(self.ops, "linears" in self.ops.eight_bit, True)), wanted)
-            self.worst[part] = max(self.worst.get(part, 0), error if math.isfinite(error) else 1e9)
+            found = compute(Arithmetic(self.ops, "linears" in self.ops.eight_bit, True))
+            off, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (found - wanted, wanted))
+            error = (off / size.clamp(min=1e-30)).nan_to_num(1e9, 1e9)
+            self.worst[part] = error.maximum(self.worst.get(part, error))
         return wanted
 
 
@@ -111,8 +120,6 @@ def use_8_bits_where_safe(backbone: Backbone, settings: Settings) -> dict[str, A
 @torch.inference_mode()
 def _measure(backbone: Backbone, settings: Settings) -> Errors:
     """Watch a short guided rollout, whose levels are spread evenly from pure noise down."""
-    blocks = [_Comparing(backbone.ops) for _ in range(backbone.block_count)]
-    backbone.set_arithmetic(blocks)
     denoiser = backbone.denoiser(settings.geometry, slots=1, branches=2, compiled=False)
     variant = denoiser.assign(0, [backbone.encode(backbone.tokenize(prompt)) for prompt in _PROMPTS])
     size, slot = (
@@ -120,10 +127,17 @@ def _measure(backbone: Backbone, settings: Settings) -> Errors:
         torch.zeros(1, dtype=torch.long, device=backbone.device),
     )
     x = torch.randn(1, size, generator=torch.Generator().manual_seed(0)).to(backbone.device)
+    blocks = [_Comparing(backbone.ops) for _ in range(backbone.block_count)]
+    backbone.set_arithmetic(blocks)
+    if backbone.device.type == "cuda":
+        with rehearsal():
+            denoiser(x, slot, slot, variant, 2)
+        for block in blocks:
+            block.worst.clear()
     for step in SCHEDULES[settings.schedule](_STEPS, 1).jumps(range(_STEPS + 1)):
         wanted, unwanted = denoiser(x, slot + step.timestep, slot, variant, 2).float()
         x = step.a * x + step.b * (step.p * x + step.q * unwanted.lerp(wanted, 3))
-    return {part: [round(block.worst[part], 4) for block in blocks] for part in sorted(backbone.ops.eight_bit)}
+    return {part: [round(float(block.worst[part]), 4) for block in blocks] for part in sorted(backbone.ops.eight_bit)}
 
 
 def _fingerprint(tensors: Iterable[Tensor]) -> list[float]:

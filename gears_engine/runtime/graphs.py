@@ -22,7 +22,7 @@ class Graphs:
         return self._recorder is not None
 
     def prepare(self, function: Callable[[], T]) -> Callable[[], T]:
-        """A fast way to call `function`, which has run once. What it returns is overwritten by any later call."""
+        """A fast way to call `function`, which has been rehearsed. What it returns is overwritten by any later call."""
         if self._recorder:
             # A graph has a pool of its own, and what torch has cached cannot be released during the capture.
             torch.cuda.empty_cache()

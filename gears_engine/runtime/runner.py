@@ -16,6 +16,7 @@ from gears_engine.models.transfer import upload
 from gears_engine.runtime.batcher import Row, batch_sizes
 from gears_engine.runtime.graphs import Graphs
 from gears_engine.settings import Settings
+from gears_kernels.rehearsal import rehearsal
 
 log = logging.getLogger(__name__)
 
@@ -39,32 +40,29 @@ class Runner:
         self.thrift = Thrift.NONE
         """Rises for good whenever a decode runs out of memory."""
         self.graphs = Graphs(graphed)
-        self._steps: dict[tuple[int, Hashable, int], Callable[[], Any]] = {}
-        self._warm_up(slots, branches)
+        self._steps = self._warm_up(slots, branches)
         # One decode at a time keeps each video independent of the others. Small ones are all launch overhead; large
         # ones would tie up gigabytes in a graph's pool.
         is_small = slots > 1 and not self.thrift
         self._decode = self.graphs.prepare(self._decode_once) if is_small else self._decode_clean
 
-    def _warm_up(self, slots: int, branches: int) -> None:
-        """Compile and capture everything that a search can need."""
-        empty = self._backbone.encode(self._backbone.tokenize(""))
-        for slot in range(slots):
-            self._denoiser.assign(slot, [empty] * branches)
+    def _warm_up(self, slots: int, branches: int) -> dict[tuple[int, Hashable, int], Callable[[], None]]:
+        """Compile all that a search can need, and return each form of a step, captured."""
         self._index[:, 0] = torch.arange(slots, device=self._device)
-        self._noise(0, 0.0, 1.0, 0)
         # Largest first, so that smaller graphs fit in the memory that it leaves in the pool.
         passes = (branches,) if self._differences is None else (branches, 1)
-        for form in itertools.product(reversed(batch_sizes(slots)), self._denoiser.variants, passes):
-            step = functools.partial(self._step, *form)
-            if self._device.type == "cuda":
-                with torch._dynamo.config.patch(
-                    recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT
-                ):
-                    step()
-            self._steps[form] = self.graphs.prepare(step)
+        forms = itertools.product(reversed(batch_sizes(slots)), self._denoiser.variants, passes)
+        steps = {form: functools.partial(self._step, *form) for form in forms}
         if self._device.type == "cuda":
-            self._decode_clean()
+            limits = {"recompile_limit": _RECOMPILE_LIMIT, "accumulated_recompile_limit": _RECOMPILE_LIMIT}
+            with rehearsal(), torch._dynamo.config.patch(limits):
+                self._noise(0, 0.0, 1.0, 0)
+                for step in steps.values():
+                    step()
+                self._decode_clean()
+                # While the compilers work, torch loads the text encoder's kernels.
+                self._backbone.encode(self._backbone.tokenize(""))
+        return {form: self.graphs.prepare(step) for form, step in steps.items()}
 
     def admit(self, row: Row, texts: Sequence[Any]) -> None:
         row.variant = self._denoiser.assign(row.slot, texts)
@@ -116,11 +114,11 @@ class Runner:
         self._backbone.ops.solver_step(self._state, prediction, index, self._coefficients[:size])
 
     def _decode_clean(self) -> tuple[Tensor, Tensor]:
-        while self.thrift < max(Thrift):
+        for thriftier in [thrift for thrift in self._backbone.thrifts if thrift > self.thrift]:
             # The next attempt comes after the handler, whose traceback keeps the failed one's tensors alive.
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._decode_once()
-            self.thrift = Thrift(self.thrift + 1)
+            self.thrift = thriftier
             log.warning(self.thrift_note)
         return self._decode_once()
 

@@ -19,6 +19,7 @@ from gears_kernels.attention import query_gain
 from gears_kernels.hopper_attention import NATURAL_SCALE
 from gears_kernels.kernel import Kernel, Probe, opaque
 from gears_kernels.qk_norm_rope import rotate
+from gears_kernels.rehearsal import Launchable
 
 KEYS = hopper_attention.KEYS[8]
 _RUN = KEYS // 4
@@ -80,7 +81,7 @@ def reference(
     return fp8.within(out, v_scales.flatten(1).amax(1, keepdim=True)) if in_fp8 else fp8.unscaled(out.to(qkv.dtype))
 
 
-@triton.jit
+@Launchable
 def _key_means(
     qkv: tl.tensor,
     squares: tl.tensor,
@@ -107,7 +108,7 @@ def _key_means(
         tl.store(row_scales + row, 0.0)  # For `_quantise_values` to raise.
 
 
-@triton.jit
+@Launchable
 def _quantise_values(
     qkv: tl.tensor,
     out: tl.tensor,
@@ -155,8 +156,7 @@ def quantise(
     _key_means[heads, rows](*source, means, row_scales, tokens, eps, heads, head_dim, _SAMPLED_KEYS, num_warps=8)
     problem = _Problem(*nvrtc.addresses(*source, means, qk, query_scales, tile_scales), tokens, heads, eps)
     defines = {"FP16": qkv.dtype == torch.float16, "HEAD_DIM": head_dim, "RUN": _RUN, "LONGEST": _LONGEST}
-    function = nvrtc.load("quantise_attention.cu", "quantise_attention", 0, qkv.device.index, **defines)
-    nvrtc.launch(function, (tiles * KEYS // _RUN, 2, rows), _RUN * head_dim // _MIXED, 0, problem)
+    nvrtc.launch("quantise_attention", defines, (tiles * KEYS // _RUN, 2, rows), _RUN * head_dim // _MIXED, 0, problem)
     _quantise_values[heads, tiles, rows](
         source[0], v, tile_scales, row_scales, tokens, heads, head_dim, KEYS, num_warps=KEYS // 32
     )
@@ -175,7 +175,7 @@ def _example(probe: Probe) -> tuple[Any, ...]:
     qkv, weight, _, eps = qk_norm_rope.KERNEL.example(probe)
     angle = probe.floats(probe.tokens, probe.head_dim // 2)
     rope = torch.stack((angle.cos(), angle.sin()), -1).flatten(1)
-    weight = 1 + 0.2 * weight.float()
+    weight = 1 + 0.2 * weight
     weight[0] *= query_gain(probe.head_dim)
     return qkv, qkv.float().square().sum((-2, -1)), weight, rope, eps, probe.fp8
 

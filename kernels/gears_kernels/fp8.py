@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe, opaque
+from gears_kernels.rehearsal import Launchable
 
 E4M3 = torch.float8_e4m3fn
 TOLERANCE = 0.04
@@ -55,7 +56,7 @@ def store_quantised(
     tl.store(sizes + rows, tl.sqrt(tl.sum(x * x, 1, keep_dims=True)), in_rows)
 
 
-@triton.jit
+@Launchable
 def _quantise(
     source: tl.tensor,
     values: tl.tensor,

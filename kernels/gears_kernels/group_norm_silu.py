@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe
+from gears_kernels.rehearsal import Launchable
 
 _EPS = 1e-6
 
@@ -38,7 +39,7 @@ def reference(x: Tensor, bias: Tensor, residual: Tensor | None, groups: int, mod
     return out
 
 
-@triton.jit
+@Launchable
 def _add_and_measure(
     x: tl.tensor,
     bias: tl.tensor,
@@ -66,7 +67,7 @@ def _add_and_measure(
     tl.store(sums + CHANNELS, tl.sum(squares, 0), channel < CHANNELS)
 
 
-@triton.jit
+@Launchable
 def _modulate(
     x: tl.tensor,
     modulation: tl.tensor,

@@ -1,25 +1,43 @@
-"""CogVideoX's LayerNorm of each head of the queries and keys, on the way into one sequence of video and text."""
+"""CogVideoX's projection of video and text into one sequence, with the LayerNorm of each query's and key's heads."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gears_kernels import linear
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe, opaque
+from gears_kernels.rehearsal import Launchable
 
 
-def reference(video: Tensor, text: Tensor, norm: Tensor, eps: float) -> Tensor:
-    """Both are [rows, tokens, 3, heads, head_dim], and `norm` is [weight or bias, query or key, 1, head_dim]."""
-    qkv = torch.cat((video, text), 1)
+def reference(
+    video: Tensor,
+    video_sizes: Tensor | None,
+    text: Tensor,
+    text_sizes: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor | None,
+    reach: Tensor | None,
+    norm: Tensor,
+    eps: float,
+) -> Tensor:
+    """[rows, tokens, 3, heads, head_dim], from tokens and a layer as `linear` takes them.
+
+    `norm` is fp32, [weight or bias, query or key, 1, head_dim].
+    """
+    parts = [linear.product(*tokens, weight, bias, scale) for tokens in ((video, video_sizes), (text, text_sizes))]
+    qkv = torch.cat(parts, 1).unflatten(-1, (3, -1, norm.shape[-1]))
     qkv[:, :, :2] = F.layer_norm(qkv[:, :, :2].float(), norm.shape[-1:], eps=eps) * norm[0] + norm[1]
     return qkv
 
 
-@triton.jit
+@Launchable
 def _head_norm(
     qkv: tl.tensor,
     norm: tl.tensor,
@@ -42,29 +60,37 @@ def _head_norm(
     tl.store(out + row * out_stride + within, x, head < HEADS)
 
 
-def _output(video: Tensor, text: Tensor, *_: Any) -> Tensor:
-    return video.new_empty(len(video), video.shape[1] + text.shape[1], *video.shape[2:])
+def empty_output(video: Tensor, text: Tensor, bias: Tensor, norm: Tensor) -> Tensor:
+    return bias.new_empty(len(video), video.shape[1] + text.shape[1], len(bias)).unflatten(-1, (3, -1, norm.shape[-1]))
 
 
-def fused(video: Tensor, text: Tensor, norm: Tensor, eps: float) -> Tensor:
-    out, (rows, _, _, heads, head_dim) = _output(video, text), video.shape
-    for source, part in zip((video, text), out.tensor_split([video.shape[1]], 1), strict=True):
-        _head_norm[3 * source.shape[1], rows](
-            source.contiguous(),
-            norm.contiguous(),
-            part,
-            out.stride(0),
-            eps,
-            heads,
-            head_dim,
-            triton.next_power_of_2(heads),
+def fused(
+    video: Tensor,
+    video_sizes: Tensor | None,
+    text: Tensor,
+    text_sizes: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor | None,
+    reach: Tensor | None,
+    norm: Tensor,
+    eps: float,
+) -> Tensor:
+    out = empty_output(video, text, bias, norm)
+    rows, _, _, heads, head_dim = out.shape
+    parts = out.tensor_split([video.shape[1]], 1)
+    for part, tokens in zip(parts, ((video, video_sizes), (text, text_sizes)), strict=True):
+        qkv = linear.library_product(*tokens, weight, bias, scale)
+        _head_norm[3 * part.shape[1], rows](
+            qkv, norm.contiguous(), part, out.stride(0), eps, heads, head_dim, triton.next_power_of_2(heads)
         )
     return out
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
-    video, text = (probe.values(probe.rows, tokens, 3, probe.heads, probe.head_dim) + 1 for tokens in (probe.tokens, 7))
-    return video, text, probe.floats(2, 2, 1, probe.head_dim), 1e-6
+    video, sizes, weight, bias, *more = linear.example(probe)
+    text = linear.example(replace(probe, tokens=7))[:2]
+    return video, sizes, *text, weight, bias + 1, *more, probe.floats(2, 2, 1, probe.head_dim), 1e-6
 
 
-KERNEL = Kernel("head_norm", opaque("head_norm", fused, _output), reference, _example)
+KERNEL = Kernel("linear_head_norm", opaque("linear_head_norm", fused, reference), reference, _example)

@@ -75,11 +75,7 @@ def run(
 
     shared_bytes = layout.slots * (tile * (head_dim * size + (8 if scales else 0)) + 16)
     shared_bytes += 64 * layout.consumers * head_dim * size
-    function = nvrtc.load(
-        "attention.cu", "attention", shared_bytes, q.device.index, **defines(8 * size, head_dim, dtype)
-    )
     clusters = rows * heads * -(-queries // (64 * layout.consumers * nvrtc.CLUSTER))
-    nvrtc.launch(
-        function, nvrtc.persistent_grid(clusters), 128 * (layout.consumers + 1), shared_bytes, k_map, v_map, problem
-    )
+    grid, threads = nvrtc.persistent_grid(clusters), 128 * (layout.consumers + 1)
+    nvrtc.launch("attention", defines(8 * size, head_dim, dtype), grid, threads, shared_bytes, k_map, v_map, problem)
     return out, out_scales

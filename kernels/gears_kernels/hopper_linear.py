@@ -1,5 +1,6 @@
 """Launches `csrc/linear.cu`, for the calls of `linear` and for one more that adds its output to the residual stream."""
 
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gears_kernels import fp8, linear, nvrtc
+from gears_kernels import fp8, head_norm, linear, nvrtc
 from gears_kernels.kernel import Kernel, Probe, opaque
 from gears_kernels.linear import Layer
 
@@ -22,6 +23,7 @@ class Epilogue(IntEnum):
     GELU = 1
     ADD = 2
     MEASURE = 3
+    HEAD_NORM = 4
 
 
 class Layout(NamedTuple):
@@ -34,16 +36,20 @@ SPLIT, ALTERNATE = LAYOUTS = Layout(256, False, 1), Layout(192, True, 3)
 
 
 Problem = nvrtc.structure(
-    "bias weight_scales token_sizes reach out_sizes gate",
+    "bias weight_scales token_sizes reach out_sizes gate norm",
     int64="gate_stride",
+    float="eps",
     int="rows tokens outputs depth_steps tiles_per_row weights_per_row band "
     "across channel_steps taps_x taps_y padding_x padding_y",
 )
 
 
-def layout_for(depth: int) -> Layout:
-    """A deep product hides its epilogue anyway, and the wider tile then reads less: 3% at 8,960, but -3% at 5,120."""
-    return SPLIT if depth > 5120 else ALTERNATE
+def layout_for(depth: int, outputs: int) -> Layout:
+    """A deep product hides its epilogue anyway, and the wider tile then reads less: 3% at 8,960, but -3% at 5,120.
+
+    A partial one costs more than that: -5% at CogVideoX's 1,920 outputs.
+    """
+    return SPLIT if depth > 5120 and outputs % SPLIT.columns == 0 else ALTERNATE
 
 
 def defines(
@@ -63,6 +69,8 @@ def _run(
     layer: Layer,
     gate: Tensor | None = None,
     out_sizes: Tensor | None = None,
+    norm: Tensor | None = None,
+    eps: float = 0,
 ) -> None:
     weight, bias, scale, reach = layer
     like = out if bias is None else bias
@@ -70,16 +78,17 @@ def _run(
     (rows, tokens, depth), outputs, size = x.shape, weight.shape[-2], x.element_size()
     if outputs % 64 or depth * size % 16:
         raise NotImplementedError("it needs outputs in multiples of 64 and inputs in multiples of 16 bytes")
-    if not out.is_contiguous():
-        raise ValueError("the output must be contiguous")
-    layout, own_weights = layout_for(depth), weight.ndim == 3
+    if not out[0].is_contiguous():
+        raise ValueError("each row of the output must be contiguous")
+    layout, own_weights = layout_for(depth, outputs), weight.ndim == 3
     # A cluster's blocks share their weights, so with own weights no cluster may span two rows.
     span = nvrtc.CLUSTER if own_weights else 1
     tiles_per_row, across = -(-tokens // (_TOKENS * span)) * span, -(-outputs // layout.columns)
     gate = None if gate is None else nvrtc.aligned(gate).expand(rows, outputs)
     problem = Problem(
-        *nvrtc.addresses(bias, scale, sizes, reach, out_sizes, gate),
+        *nvrtc.addresses(bias, scale, sizes, reach, out_sizes, gate, norm),
         gate_stride=0 if gate is None else gate.stride(0),
+        eps=eps,
         rows=rows,
         tokens=tokens,
         outputs=outputs,
@@ -98,10 +107,9 @@ def launch(problem: Any, token_map: Any, weight: Tensor, out: Tensor, chosen: di
     # A thread's accumulators are 2 of every 8 columns. Fetching each 32 rows in this order makes them 8 in a run.
     permuted = weight.contiguous().view(-1, 4, 4, 2, depth).transpose(1, 2)
     weight_map = nvrtc.tensor_map(permuted, (columns // 32 // nvrtc.CLUSTER, 4, 4, 2, 128 // size))
-    function = nvrtc.load("linear.cu", "linear", _SHARED_BYTES, out.device.index, **chosen)
     clusters = -(-problem.rows * problem.tiles_per_row // nvrtc.CLUSTER) * -(-problem.outputs // columns)
     maps = token_map, weight_map, nvrtc.tensor_map(out, (16, 64))
-    nvrtc.launch(function, nvrtc.persistent_grid(clusters), 384, _SHARED_BYTES, *maps, problem)
+    nvrtc.launch("linear", chosen, nvrtc.persistent_grid(clusters), 384, _SHARED_BYTES, *maps, problem)
 
 
 def fused(
@@ -148,6 +156,27 @@ def gelu_fused(
     return out, out_sizes
 
 
+def head_norm_fused(
+    video: Tensor,
+    video_sizes: Tensor | None,
+    text: Tensor,
+    text_sizes: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor | None,
+    reach: Tensor | None,
+    norm: Tensor,
+    eps: float,
+) -> Tensor:
+    if norm.shape[-1] != 64:
+        raise NotImplementedError("it needs a head size of 64")
+    out, layer = head_norm.empty_output(video, text, bias, norm), Layer(weight, bias, scale, reach)
+    parts = out.flatten(2).tensor_split([video.shape[1]], 1)
+    for part, tokens in zip(parts, ((video, video_sizes), (text, text_sizes)), strict=True):
+        _run(Epilogue.HEAD_NORM, part, *tokens, layer, norm=norm.contiguous(), eps=eps)
+    return out
+
+
 def add_reference(
     stream: Tensor, first_row: int, gate: Tensor | None, x: Tensor, sizes: Tensor | None, *layer: Any
 ) -> None:
@@ -177,6 +206,7 @@ def _add_example(probe: Probe) -> tuple[Any, ...]:
 
 KERNEL = Kernel("linear", opaque("hopper_linear", fused, linear.reference), linear.reference, linear.KERNEL.example)
 GELU = Kernel("linear_gelu", opaque("hopper_linear_gelu", gelu_fused, gelu_reference), gelu_reference, linear.example)
+HEAD_NORM = replace(head_norm.KERNEL, fused=opaque("hopper_linear_head_norm", head_norm_fused, head_norm.reference))
 ADD = Kernel(
     "add_linear", opaque("add_linear", add_fused, lambda *_: None, mutates="stream"), add_reference, _add_example
 )

@@ -41,7 +41,7 @@ def product(x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor | None
     return (F.linear(x.float(), weight.float()) * sizes[0, ..., None] * scale + bias).to(bias.dtype)
 
 
-def _library_product(
+def library_product(
     x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor | None, scale: Tensor | None
 ) -> Tensor:
     if sizes is None or scale is None or bias is None:
@@ -79,7 +79,7 @@ def library(
     reach: Tensor | None,
     parts: int,
 ) -> tuple[Tensor, Tensor]:
-    return _with_squares(_library_product(x, sizes, weight, bias, scale), parts)
+    return _with_squares(library_product(x, sizes, weight, bias, scale), parts)
 
 
 def gelu_reference(
@@ -94,7 +94,7 @@ def gelu_library(
     x: Tensor, sizes: Tensor | None, weight: Tensor, bias: Tensor, scale: Tensor | None, reach: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     if sizes is not None:
-        return fp8.fused(_library_product(x, sizes, weight, bias, scale), gelu=True)
+        return fp8.fused(library_product(x, sizes, weight, bias, scale), gelu=True)
     # On CUDA this is cuBLASLt's tanh GELU. On a CPU it would be the erf form, which is another function.
     return fp8.unscaled(
         torch._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).unflatten(0, x.shape[:2])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe
+from gears_kernels.rehearsal import Launchable
 
 
 def reference(x: Tensor, bias: Tensor, residual: Tensor | None, gain: Tensor | None, out: Tensor, keep: bool) -> Tensor:
@@ -25,7 +26,7 @@ def reference(x: Tensor, bias: Tensor, residual: Tensor | None, gain: Tensor | N
     return out.copy_(total if gain is None else F.silu(F.normalize(total, dim=-1).mul_(gain), inplace=True))
 
 
-@triton.jit
+@Launchable
 def _norm_silu(
     x: tl.tensor,
     bias: tl.tensor,
@@ -34,11 +35,14 @@ def _norm_silu(
     out: tl.tensor,
     width: int,
     out_stride: int,
-    KEEP: tl.constexpr,
+    adds: tl.int1,
+    keeps: tl.int1,
+    norms: tl.int1,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
+    """The three choices are made at run time. As constants they would triple the variants that a decoder compiles."""
     tiles = tl.cdiv(width, PIXELS)
     line = (tl.program_id(0) // tiles).to(tl.int64)
     pixel = tl.program_id(0) % tiles * PIXELS + tl.arange(0, PIXELS)[:, None]
@@ -48,11 +52,9 @@ def _norm_silu(
     at = line * width * CHANNELS + within
 
     total = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(bias + channel, channel < CHANNELS, 0.0)
-    if residual is not None:
-        total += tl.load(residual + at, inside, 0.0).to(tl.float32)
-    if KEEP:
-        tl.store(x + at, total, inside)
-    if gain is not None:
+    total += tl.load(residual + at, inside & adds, 0.0).to(tl.float32)
+    tl.store(x + at, total, inside & keeps)
+    if norms:
         total *= tl.rsqrt(tl.maximum(tl.sum(total * total, 1, keep_dims=True), 1e-24))
         total *= tl.load(gain + channel, channel < CHANNELS, 0.0)
         total *= tl.sigmoid(total)
@@ -67,7 +69,8 @@ def fused(x: Tensor, bias: Tensor, residual: Tensor | None, gain: Tensor | None,
     block = triton.next_power_of_2(channels)
     tile = max(1, 2048 // block)
     _norm_silu[(len(lines) * triton.cdiv(width, tile),)](
-        x, bias, residual, gain, out, width, lines.stride(0), keep, channels, block, tile
+        *(x, bias, x if residual is None else residual, bias if gain is None else gain, out, width, lines.stride(0)),
+        *(residual is not None, keep, gain is not None, channels, block, tile),
     )
     return out
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gears_kernels.rehearsal import deferred
+
 CLUSTER = 2
-"""Blocks that share their loads. Alone, a block's 8-bit attention is 11% slower."""
+"""Blocks that share their loads. Alone, 8-bit attention is 11% slower. In fours, 12 multiprocessors of an H100 idle."""
 
 
 def _checked(status: Any, *values: Any) -> Any:
@@ -74,11 +76,11 @@ def cached_cubin(file: str, defines: Mapping[str, int]) -> bytes:
 
 
 @functools.cache
-def load(file: str, name: str, shared_bytes: int, device: int, **defines: int) -> Any:
+def _load(name: str, defines: tuple[tuple[str, int], ...], shared_bytes: int, device: int) -> Any:
     """A kernel on the current device, whose index is `device`."""
     from cuda.bindings import driver
 
-    module = _checked(*driver.cuModuleLoadData(cached_cubin(file, defines)))
+    module = _checked(*driver.cuModuleLoadData(cached_cubin(f"{name}.cu", dict(defines))))
     function = _checked(*driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(*driver.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -101,10 +103,16 @@ def structure(pointers: str, **others: str) -> type[ctypes.Structure]:
     return type("Problem", (ctypes.Structure,), {"_fields_": fields})
 
 
-def launch(function: Any, grid: tuple[int, int, int], threads: int, shared_bytes: int, *arguments: Any) -> None:
-    """Launch on torch's current stream. Each argument is a `structure` or a tensor map."""
+def launch(
+    name: str, defines: Mapping[str, int], grid: tuple[int, int, int], threads: int, shared_bytes: int, *arguments: Any
+) -> None:
+    """Launch `name` of `name`.cu on torch's current stream. Each argument is a `structure` or a tensor map."""
     from cuda.bindings import driver
 
+    kernel = name, tuple(defines.items()), shared_bytes, torch.cuda.current_device()
+    if deferred(kernel, lambda: _load(*kernel)):
+        return
+    function = _load(*kernel)
     places = [ctypes.addressof(a) if isinstance(a, ctypes.Structure) else a.getPtr() for a in arguments]
     table, stream = (ctypes.c_void_p * len(places))(*places), torch.cuda.current_stream().cuda_stream
     _checked(*driver.cuLaunchKernel(function, *grid, threads, 1, 1, shared_bytes, stream, ctypes.addressof(table), 0))

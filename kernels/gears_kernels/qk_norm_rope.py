@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe, opaque
+from gears_kernels.rehearsal import Launchable
 
 
 def reference(qkv: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:
@@ -32,7 +33,7 @@ def rotate(x: tl.tensor, turn: tl.tensor) -> tl.tensor:
     return tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
 
 
-@triton.jit
+@Launchable
 def _qk_norm_rope(
     qkv: tl.tensor,
     weight: tl.tensor,
@@ -54,7 +55,7 @@ def _qk_norm_rope(
     for part in tl.static_range(2):
         x = (keys if part else queries).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
-        x *= tl.load(weight + part * WIDTH + channel, inside, 0.0).to(tl.float32)
+        x *= tl.load(weight + part * WIDTH + channel, inside, 0.0)
         tl.store(out + (token * 2 + part) * WIDTH + channel, rotate(x, turn), inside)
 
 
@@ -72,7 +73,7 @@ def fused(qkv: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:
 
 def _example(probe: Probe) -> tuple[Any, ...]:
     qkv = probe.values(probe.rows, probe.tokens, 3, probe.heads, probe.head_dim)
-    return qkv, probe.values(2, probe.heads, probe.head_dim), probe.floats(probe.tokens, probe.head_dim), 1e-6
+    return qkv, probe.floats(2, probe.heads, probe.head_dim), probe.floats(probe.tokens, probe.head_dim), 1e-6
 
 
 KERNEL = Kernel("qk_norm_rope", opaque("qk_norm_rope", fused, reference), reference, _example)

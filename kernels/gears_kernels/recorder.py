@@ -18,7 +18,7 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, function: Callable[[], T]) -> Callable[[], T]:
-        """Return a replay of `function`, which must have run once already so that it has nothing left to compile."""
+        """Return a replay of `function`, which must have been run or rehearsed so that nothing is left to compile."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             # The default mode would let any other thread's CUDA call break the capture.

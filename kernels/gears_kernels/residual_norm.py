@@ -12,6 +12,7 @@ from gears_kernels import fp8
 from gears_kernels._triton import tl, triton
 from gears_kernels.fp8 import store_quantised
 from gears_kernels.kernel import Kernel, Probe, opaque
+from gears_kernels.rehearsal import Launchable
 
 
 def reference(
@@ -29,7 +30,7 @@ def reference(
     return fp8.reference(normed) if quantise else fp8.unscaled(normed.to(x.dtype))
 
 
-@triton.jit
+@Launchable
 def _residual_norm(
     x: tl.tensor,
     update: tl.tensor,

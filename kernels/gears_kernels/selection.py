@@ -1,9 +1,7 @@
 """Chooses an implementation of each operation. A kernel is used only after its values match its reference's."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +26,7 @@ from gears_kernels import (
 from gears_kernels._triton import INSTALLED
 from gears_kernels.kernel import Kernel, Probe
 from gears_kernels.recorder import Recorder
+from gears_kernels.rehearsal import rehearsal
 
 PORTABLE = [
     *(module.KERNEL for module in (residual_norm, qk_norm_rope, text_attention, linear, solver_step, norm_silu)),
@@ -36,8 +35,16 @@ PORTABLE = [
     linear.GELU,
 ]
 """Triton and library kernels, for any CUDA GPU."""
-HOPPER = [hopper_linear.KERNEL, hopper_linear.GELU, hopper_linear.ADD, conv.KERNEL]
-_WITH_FP8 = ("residual_norm", "linear", "linear_gelu", "add_linear", "text_attention", "attention_8bit")
+HOPPER = [hopper_linear.KERNEL, hopper_linear.GELU, hopper_linear.ADD, hopper_linear.HEAD_NORM, conv.KERNEL]
+_WITH_FP8 = (
+    "residual_norm",
+    "linear",
+    "linear_gelu",
+    "linear_head_norm",
+    "add_linear",
+    "text_attention",
+    "attention_8bit",
+)
 
 # Relative error. Rounding to bf16 alone gives about 0.002, and a wrong index or mask 0.1 or more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.012}
@@ -53,11 +60,11 @@ class Ops:
     attention_8bit: Callable[..., tuple[Tensor, Tensor]]
     residual_norm: Callable[..., tuple[Tensor, Tensor]]
     qk_norm_rope: Callable[..., Tensor]
-    head_norm: Callable[..., Tensor]
     text_attention: Callable[..., tuple[Tensor, Tensor, Tensor]]
     quantise: Callable[..., tuple[Tensor, Tensor]]
     linear: Callable[..., tuple[Tensor, Tensor]]
     linear_gelu: Callable[..., tuple[Tensor, Tensor]]
+    linear_head_norm: Callable[..., Tensor]
     add_linear: Callable[..., None] | None
     """Only where it is one kernel. Elsewhere the next norm does the adding."""
     solver_step: Callable[..., Tensor]
@@ -101,10 +108,17 @@ def verify(kernel: Kernel, probe: Probe) -> None:
         compare(replay, "when replayed")
 
 
-def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eight_bit: bool = False) -> Ops:
+def select(
+    probe: Probe,
+    attention_backend: str = "auto",
+    fuse: bool = True,
+    eight_bit: bool = False,
+    unused: Collection[str] = (),
+) -> Ops:
     """The fastest operations that pass on `probe`'s device. A named attention back end that fails is an error.
 
     A GPU without an 8-bit kernel stays in 16 bits there. A CPU imitates the 8-bit arithmetic, which is slow.
+    Operations that are `unused` keep their references, which saves compiling and testing them.
     """
     on_gpu = probe.device.type == "cuda"
     in_fp8 = eight_bit and on_gpu and fuse and torch.cuda.get_device_capability(probe.device) >= (8, 9)
@@ -112,18 +126,25 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
         kernel.name: kernel.reference for kernel in (*PORTABLE, fp8.KERNEL, attention_8bit.KERNEL, conv.KERNEL)
     }
     functions["add_linear"] = None
-    chosen, rejected = {kernel.name: "torch" for kernel in PORTABLE}, {}
+    chosen, rejected = {kernel.name: "torch" for kernel in PORTABLE if kernel.name not in unused}, {}
 
     def probes(kernel: Kernel) -> list[Probe]:
         return [
             replace(probe, fp8=each) for each in ((False, True) if in_fp8 and kernel.name in _WITH_FP8 else (False,))
         ]
 
-    if on_gpu and fuse:
-        kernels = [*HOPPER, *PORTABLE, *([attention_8bit.KERNEL, fp8.KERNEL] if in_fp8 else [])]
-        with ThreadPoolExecutor() as threads:
-            for kernel in kernels:
-                threads.map(_compile, itertools.repeat(kernel), probes(kernel))
+    automatic = list(attention.BACKENDS) if on_gpu else ["sdpa"]
+    backends = automatic if attention_backend == "auto" else [attention_backend]
+    candidates = [
+        (label, kernel)
+        for label, kernels in (("hopper", HOPPER), ("portable", PORTABLE))
+        for kernel in kernels
+        if on_gpu and fuse and kernel.name not in unused
+    ]
+    if candidates:
+        kernels = [attention.kernel(backends[0]), *(kernel for _, kernel in candidates)]
+        kernels += [attention_8bit.KERNEL, fp8.KERNEL] * in_fp8
+        _compile_together([(kernel, each) for kernel in kernels for each in probes(kernel)])
 
     def adopt(kernel: Kernel, label: str) -> bool:
         try:
@@ -138,10 +159,9 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
         functions[kernel.name], chosen[kernel.name] = kernel.fused, label
         return True
 
-    for label, kernels in (("hopper", HOPPER), ("portable", PORTABLE)) if on_gpu and fuse else ():
-        for kernel in kernels:
-            if chosen.get(kernel.name, "torch") == "torch":
-                adopt(kernel, label)
+    for label, kernel in candidates:
+        if chosen.get(kernel.name, "torch") == "torch":
+            adopt(kernel, label)
 
     usable = {"attention", "linears"} if eight_bit and not on_gpu else set()
     if in_fp8 and adopt(attention_8bit.KERNEL, "hopper"):
@@ -149,8 +169,7 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
     if in_fp8 and adopt(fp8.KERNEL, "portable") and "torch" not in map(chosen.get, _WITH_FP8):
         usable.add("linears")
 
-    automatic = list(attention.BACKENDS) if on_gpu else ["sdpa"]
-    for backend in automatic if attention_backend == "auto" else [attention_backend]:
+    for backend in backends:
         kernel = attention.kernel(backend)
         try:
             verify(kernel, probe)
@@ -165,10 +184,18 @@ def select(probe: Probe, attention_backend: str = "auto", fuse: bool = True, eig
     return Ops(kernel.fused, **functions, eight_bit=frozenset(usable), chosen=chosen, rejected=rejected)
 
 
-def _compile(kernel: Kernel, probe: Probe) -> None:
-    """A first call, which takes a compiler about a second and can share that with others. `verify` reports faults."""
-    with contextlib.suppress(Exception), torch.cuda.device(probe.device):
-        kernel.fused(*kernel.example(probe))
+def _compile_together(calls: list[tuple[Kernel, Probe]]) -> None:
+    """Of each operation, the first kernel that suits the GPU. Faults are left for `verify` to report."""
+    started = {}
+    with contextlib.suppress(Exception), rehearsal():
+        for kernel, probe in calls:
+            if (kernel.name, probe.fp8) not in started:
+                with contextlib.suppress(Exception):
+                    kernel.fused(*(arguments := kernel.example(probe)))
+                    started[kernel.name, probe.fp8] = kernel.reference, arguments
+        # Meanwhile, torch loads the libraries and kernels that the references need.
+        for reference, arguments in started.values():
+            reference(*map(_copy_as_fp32, arguments))
 
 
 def _copy_as_fp32(argument: Any) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe
+from gears_kernels.rehearsal import Launchable
 
 _LOW_32 = 0xFFFFFFFF
 
@@ -68,7 +69,7 @@ def _normal_pair(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.ten
     return radius * tl.cos(angle), radius * tl.sin(angle)
 
 
-@triton.jit
+@Launchable
 def _solver_step(
     state: tl.tensor,
     positive: tl.tensor,

@@ -15,6 +15,7 @@ from torch import Tensor
 from gears_kernels import fp8
 from gears_kernels._triton import tl, triton
 from gears_kernels.kernel import Kernel, Probe, opaque
+from gears_kernels.rehearsal import Launchable
 
 FOLDED_KEYS = 32
 """Keys per head in a folded projection. At head size 128 its GEMM is a quarter of the plain one."""
@@ -57,7 +58,7 @@ def reference(
     return shares, *(fp8.unscaled(mixed) if scales is None else fp8.within(mixed, scales[slots[short:], None]))
 
 
-@triton.jit
+@Launchable
 def _text_attention(
     query: tl.tensor,
     squares: tl.tensor,

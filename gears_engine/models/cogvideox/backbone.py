@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gears_engine.models.arithmetic import apply
+from gears_engine.models.backbone import Thrift
 from gears_engine.models.catalog import ModelSpec
 from gears_engine.models.checkpoint import Modules
 from gears_engine.models.cogvideox.denoiser import CogVideoXDenoiser
@@ -17,6 +18,9 @@ from gears_kernels.selection import Ops
 
 
 class CogVideoXBackbone(PatchedBackbone[Transformer]):
+    unused_ops = ("qk_norm_rope", "text_attention")
+    thrifts: Sequence[Thrift] = (Thrift.NONE, Thrift.HISTORY_ON_HOST)
+
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
         super().__init__(spec, modules, Transformer(modules.transformer, ops), tuning)
         self._decoder = Decoder(modules.vae, self.dtype, ops)
@@ -31,5 +35,5 @@ class CogVideoXBackbone(PatchedBackbone[Transformer]):
         return apply(self._transformer.text_in, self._encode([*tokens, *padding]).to(self.dtype))
 
     def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> CogVideoXDenoiser:
-        grid, compiled = self._spec.grid(geometry), compiled and self._tuning.compile
+        grid, compiled = self._spec.grid(geometry), compiled and bool(self._tuning.compile)
         return CogVideoXDenoiser(self._transformer, grid, self.token_limit, slots, branches, compiled)

@@ -15,14 +15,13 @@ _QK_EPS = 1e-6
 def through_block(way: Arithmetic, block: Block, streams: list[Stream], time: Tensor, eps: float) -> list[Stream]:
     """It updates each stream's `x` in place."""
     shifts, scales, gates = apply(block.modulation, time).float().view(len(time), 2, 2, 3, -1).movedim(0, 3).unbind(2)
+    scales, shifts = modulated(block.norms[:, :, None, None], shifts, scales)
 
     def normed(stream: Stream, half: int, kind: int) -> Tokens:
-        scale, shift = modulated(block.norms[half], shifts[half, kind], scales[half, kind])
-        return way.norm(stream, scale, shift, eps)
+        return way.norm(stream, scales[half, kind], shifts[half, kind], eps)
 
-    heads = 3, -1, block.qk_norm.shape[-1]
-    video, text = (way.linear(normed(streams[kind], 0, kind), block.qkv)[0].unflatten(-1, heads) for kind in range(2))
-    attended = way.attend_normed(way.ops.head_norm(video, text, block.qk_norm, _QK_EPS))
+    video, text = (normed(stream, 0, kind) for kind, stream in enumerate(streams))
+    attended = way.attend_normed(way.linear_head_norm(video, text, block.qkv, block.qk_norm, _QK_EPS))
     results = []
     for kind, part in enumerate(attended.split([stream.x.shape[1] for stream in streams])):
         stream = way.add_linear(streams[kind].x, gates[0, kind], part, block.attention_out)

@@ -18,7 +18,7 @@ class Block(NamedTuple):
     modulation: Layer
     """From the time embedding to [attention or feed-forward, video or text, shift or scale or gate, width]."""
     norms: Tensor
-    """[attention or feed-forward, weight or bias, width]"""
+    """[weight or bias, attention or feed-forward, width]"""
     qkv: Layer
     qk_norm: Tensor
     """[weight or bias, query or key, 1, head_dim], with `query_gain`."""
@@ -29,7 +29,8 @@ class Block(NamedTuple):
 
 def modulated(norm: Tensor, shift: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The one scale and shift that stand for a LayerNorm's own weight and bias and the modulation after them."""
-    return norm[0] * (1 + scale), norm[1] * (1 + scale) + shift
+    scale = 1 + scale
+    return norm[0] * scale, norm[1] * scale + shift
 
 
 def _affine(norm: Any) -> Tensor:
@@ -46,7 +47,7 @@ def _block(block: Any) -> Block:
     qk_norm[:, 0] *= query_gain(qk_norm.shape[-1])
     return Block(
         layer_of(block.norm1.linear, block.norm2.linear),
-        torch.stack((_affine(block.norm1.norm), _affine(block.norm2.norm))),
+        torch.stack((_affine(block.norm1.norm), _affine(block.norm2.norm)), 1),
         layer_of(attention.to_q, attention.to_k, attention.to_v),
         qk_norm.unsqueeze(2),
         layer_of(attention.to_out[0]),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import ftfy
 
+from gears_engine.models.backbone import Thrift
 from gears_engine.models.catalog import TEXT_TOKENS, ModelSpec
 from gears_engine.models.checkpoint import Modules
 from gears_engine.models.patched import PatchedBackbone
@@ -19,6 +20,9 @@ from gears_kernels.selection import Ops
 
 
 class WanBackbone(PatchedBackbone[Transformer]):
+    unused_ops = ("linear_head_norm", "group_norm_silu")
+    thrifts: Sequence[Thrift] = tuple(Thrift)
+
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
         super().__init__(spec, modules, Transformer(modules.transformer, ops, tuning), tuning)
         self._control = BlankControl(modules.transformer, modules.vae) if spec.control_layers else None

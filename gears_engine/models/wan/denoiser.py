@@ -54,7 +54,7 @@ class WanDenoiser:
                 self._store[:, place, :count] = text.keys_values
                 self._logit_bias[place] = text.logit_bias
                 self._counts[place].fill_(count)
-                self._scales[:, place] = text.keys_values[:, :, 1].abs().flatten(1).amax(1).float().clamp(1e-12) / 448
+                self._scales[:, place] = text.scales
                 if place % self._branches == 0 and text.folded_values is not None:
                     self._folded[:, slot] = text.folded_values
                 self._held[place] = text

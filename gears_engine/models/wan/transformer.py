@@ -42,6 +42,8 @@ class Text:
     keys_values: Tensor
     """[layers, keys, 2, heads, head_dim]"""
     logit_bias: Tensor
+    scales: Tensor
+    """Per layer, at which the values fit FP8."""
     folded_values: Tensor | None
     """[layers, width, heads * FOLDED_KEYS]: the values after the output projection, if there are few enough."""
 
@@ -127,8 +129,9 @@ class Transformer(BlockStack):
         stacked, gains = stacked.unflatten(-1, (2, -1)), gains[:, None]
         stacked[:, :, 0] = F.rms_norm(stacked[:, :, 0].float(), gains.shape[-1:], eps=self.eps) * gains
         keys_values = stacked.unflatten(-1, (self.heads, self.head_dim))
-        short = self._tuning.fold_values and count <= FOLDED_KEYS
-        return Text(keys_values, logit_bias, self._fold(keys_values[:, :, 1]) if short else None)
+        values, short = keys_values[:, :, 1], self._tuning.fold_values and count <= FOLDED_KEYS
+        scales = values.abs().flatten(1).amax(1).float().clamp(1e-12) / 448
+        return Text(keys_values, logit_bias, scales, self._fold(values) if short else None)
 
     def _fold(self, values: Tensor) -> Tensor:
         values = F.pad(values.transpose(1, 2), (0, 0, 0, FOLDED_KEYS - values.shape[1]))
