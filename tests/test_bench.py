@@ -45,7 +45,7 @@ def test_the_flop_formula_equals_torchs_counter_at_any_size(name):
 
 
 def test_search_reports_every_part(bench):
-    figures = bench("search", "--mllm-latency", "0.5", "--mllm-searches", "1", "--warm-caches")
+    figures = bench("search", "--mllm-latency", "0.5", "--mllm-searches", "1")
     rows = figures["search"]
     assert list(rows) == ["exact", "exact, 0.5 s MLLM, 1 prompts", "fast", "turbo", "same-attention", "stock"]
     assert rows["exact"]["speed_over_stock"] == pytest.approx(rows["stock"]["seconds"] / rows["exact"]["seconds"], 1e-3)
@@ -54,7 +54,7 @@ def test_search_reports_every_part(bench):
     assert figures["accuracy"]["engine"]["decode_psnr"] > 80
     shares = [row.get("share_of_saving_percent", 0) for row in figures["ablation"].values()]
     assert sum(shares) == pytest.approx(100, abs=1e-4 * sum(map(abs, shares)))
-    assert figures["startup"]["warm caches"]["other_seconds"] > 0
+    assert min(figures["startup"]["exact"][f"{caches}_seconds"] for caches in ("cold", "warm")) > 0
 
 
 def test_the_stock_baseline_does_the_same_passes_as_the_engine(tiny_wan):
@@ -134,9 +134,10 @@ def test_psnr_and_ssim_match_their_closed_forms():
 
 def test_wide_scales_a_short_sample_up_and_times_methods_whole(bench, monkeypatch):
     monkeypatch.setitem(wide.CASES, "gears", {"method": "gears", "steps": 2, "prompts": 2})
-    figures = bench("wide", "--cases", "17-frames", "gears", "--stacks", "exact", "stock", "--steps", "50")
+    figures = bench("wide", "--cases", "17-frames", "gears", "--stacks", "exact", "turbo", "stock", "--steps", "50")
     for stack in ("exact", "stock"):
         short, whole = figures["17-frames"][stack], figures["gears"][stack]
         assert short["default_search_seconds"] > 0.712 * short["ms_per_pass"] + 0.0099 * short["ms_per_decode"]
         assert (whole["nfe"], whole["searches"], "default_search_seconds" in whole) == (36, 2, False)
-    assert figures["gears"]["exact"]["cli_seconds"] > 0
+    assert min(figures["gears"][speed]["cli_seconds"] for speed in ("exact", "turbo")) > 0
+    assert figures["gears"]["turbo"]["nfe"] < 36 and "turbo" not in figures["17-frames"]

@@ -67,8 +67,8 @@ def against_fp32(workload: Workload, engine: Engine, steps: int = 3) -> dict[str
         return asyncio.run(on_runner.rollout(replace(start, state=(noise, 0.0), noisings=()), "ode")).state[0]
 
     with torch.no_grad():
-        stock = Baseline(workload, modules.transformer, sixteen_bit_vae(workload), batch_branches=False)
-        exact = Baseline(workload, _in_fp32(modules.transformer), modules.vae, batch_branches=False)
+        stock = Baseline(workload, modules.transformer, sixteen_bit_vae(workload), tuned=False)
+        exact = Baseline(workload, _in_fp32(modules.transformer), modules.vae, tuned=False)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             wanted = roll_out(exact)
             video = exact.decode(wanted)

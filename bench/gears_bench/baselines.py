@@ -6,9 +6,10 @@ All keep encoded prompts and carried scores, as the engine does, and take the so
 import asyncio
 import copy
 import functools
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -19,6 +20,7 @@ from gears_bench.stock import STOCK
 from gears_bench.workload import Workload
 from gears_engine import Item, Settings
 from gears_engine.loading import default_dtype
+from gears_engine.runtime.graphs import Graphs
 from gears_engine.runtime.runner import to_bytes
 from gears_engine.search import Context, Sample, method_named
 from gears_engine.search.planning import IdleExecutor
@@ -26,17 +28,20 @@ from gears_engine.types import Case, Diagnosis
 from gears_engine.work import Evaluation, Rollout
 from gears_kernels import attention
 
+_GRAPHED_VALUES = 2**18
+"""Latents up to this size, 4,096 tokens, make a tuned pass wait on the host unless it is a CUDA graph."""
+
 
 class Baseline(IdleExecutor):
     """An executor that does each request at once, one after another."""
 
-    def __init__(
-        self, workload: Workload, transformer: Any, vae: Any, batch_branches: bool, attention: str = "sdpa"
-    ) -> None:
+    def __init__(self, workload: Workload, transformer: Any, vae: Any, tuned: bool, attention: str = "sdpa") -> None:
         self.attention, self.stages = attention, defaultdict[str, float](float)
-        self._workload, self._device, self._batch_branches = workload, workload.device, batch_branches
+        self._workload, self._device, self._tuned = workload, workload.device, tuned
         self._model = STOCK[workload.spec.family](workload.spec, workload.modules, transformer, vae)
         self.embed = functools.lru_cache(16)(self._model.embed)
+        self._graphs = Graphs(self._device.type == "cuda")
+        self._replays: dict[tuple[int, ...], tuple[list[Tensor], Callable[[], Tensor]]] = {}
 
     def search(self, item: Item, settings: Settings) -> Sample:
         return asyncio.run(Context(self, item, settings).run(method_named(settings.method)))
@@ -50,9 +55,9 @@ class Baseline(IdleExecutor):
     def predict(self, x: Tensor, timestep: int, texts: list[Tensor]) -> Tensor:
         """One row for each of `texts`."""
         dtype = self._model.transformer.proj_out.weight.dtype
-        batches = [torch.cat(texts)] if self._batch_branches else texts
+        batches = [torch.cat(texts)] if self._tuned else texts
         outputs = [
-            self._model.predict(
+            self._forward(
                 x.to(dtype).expand(len(text), -1, -1, -1, -1),
                 torch.full((len(text),), timestep, device=self._device),
                 text.to(dtype),
@@ -60,6 +65,18 @@ class Baseline(IdleExecutor):
             for text in batches
         ]
         return torch.cat(outputs).float()
+
+    def _forward(self, *inputs: Tensor) -> Tensor:
+        if not self._tuned or math.prod((shape := inputs[0].shape)[1:]) > _GRAPHED_VALUES:
+            return self._model.predict(*inputs)
+        if shape not in self._replays:
+            held = [tensor.clone() for tensor in inputs]
+            self._model.predict(*held)
+            self._replays[shape] = held, self._graphs.prepare(lambda: self._model.predict(*held))
+        held, replay = self._replays[shape]
+        for place, tensor in zip(held, inputs, strict=True):
+            place.copy_(tensor)
+        return replay()
 
     def decode(self, latent: Tensor) -> Tensor:
         return self._model.decode(latent)[0].movedim(0, -1).float()

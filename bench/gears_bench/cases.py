@@ -21,17 +21,21 @@ from gears_engine.settings import SPEEDS, TURBO
 
 
 def time_cases(workload: Workload, stack: str, cases: Mapping[str, dict[str, Any]]) -> Iterator[tuple[str, Figures]]:
+    if stack == "turbo":  # A few steps say nothing of its schedule, so `fast` reports those cases for it.
+        cases = {name: case for name, case in cases.items() if "method" in case}
+    if not cases:
+        return
     with workload.engine(speed=stack) if stack in SPEEDS else baseline(stack, workload) as runner:
         for name, case in cases.items():
             changes = {key: value for key, value in case.items() if key not in ("prompts", "words")}
             whole = workload.spec.settings(workload.settings, **changes)
             if "method" not in case:
                 changes |= {"method": "base", "steps": timing.short_steps(workload, whole)}
+            changes |= workload.savings(stack) if stack in SPEEDS else {}
             job = Job(workload.items(case.get("prompts", 1), case.get("words", 0)), changes)
             if isinstance(runner, Engine):
                 row = timing.time_engine(workload, runner, job)
-                if stack == "exact":
-                    row["cli_seconds"] = _through_cli(workload, runner, job)
+                row["cli_seconds"] = _through_cli(workload, runner, job)
             else:
                 row = timing.time_baseline(workload, runner, job)
             if "method" not in case:
@@ -44,6 +48,7 @@ def time_cases(workload: Workload, stack: str, cases: Mapping[str, dict[str, Any
 def _through_cli(workload: Workload, engine: Engine, job: Job) -> float:
     """All of `gears generate` but start-up: the open engine stands in for the one that it would load."""
     flags = [f"--{name.replace('_', '-')}={shown(name, value)}" for name, value in job.changes.items()]
+    flags.append(f"--speed={engine.environment['speed']}")
     opened = mock.Mock(wraps=engine, environment=engine.environment, executor=engine.executor)
     opened.generate_many = functools.partial(engine.generate_many, **job.changes)
     with (

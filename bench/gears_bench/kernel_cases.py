@@ -93,7 +93,9 @@ def block_cases(probe: Probe) -> Iterator[Case]:
     frames = probe.values(3, 8, 480, 720, 128)
     grouped = frames[0], probe.floats(128), frames[1], 32, probe.floats(2, 60, 90, 2, 128), frames[2]
     yield against_compiled(group_norm_silu.KERNEL, 5 * frames[0].nbytes, grouped)
-    yield against_compiled(head_norm.KERNEL, 6 * activation)
+    joint = head_norm.KERNEL.example(replace(probe, heads=30, head_dim=64))
+    ours, library = (functools.partial(way, *joint) for way in (hopper_linear.head_norm_fused, head_norm.fused))
+    yield Case("QKV projection with head norms", ours, {"cuBLAS": library}, 2 * tokens * joint[4].numel())
     video, weight = F.silu(probe.values(8, 240, 416, 192)), probe.values(192, 3, 3, 3, 192, std=0.02)
     ours, cudnn = (functools.partial(way, video, weight, (1, 1)) for way in (conv.fused, conv.reference))
     yield Case("VAE convolution, 192 channels", ours, {"cuDNN": cudnn}, 2 * 6 * 240 * 416 * weight.numel())

@@ -2,15 +2,9 @@
 
 import argparse
 import itertools
-import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from dataclasses import asdict, replace
 
-from gears_bench import output
+from gears_bench import output, startup
 from gears_engine.cli import options
 from gears_engine.cli.shell import say
 from gears_engine.errors import InputError
@@ -37,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mllm-searches", type=int, nargs="+", default=(1, 4), metavar="N", help="in the mllm part (1 4)"
     )
-    parser.add_argument("--warm-caches", action="store_true", help="use the machine's compile caches, not empty ones")
     output.add_arguments(parser)
     options.add_settings(parser)
     options.add_device(parser)
@@ -50,22 +43,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if min(arguments.searches, *arguments.mllm_searches) < 1:
         raise InputError("the number of searches must be at least 1")
-    with tempfile.TemporaryDirectory() as caches:
-        if not arguments.warm_caches:
-            os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
-        figures: output.Figures = {}
-        try:
-            _measure(arguments, figures)
-        finally:
-            if figures:
-                output.show(figures, arguments)
+    figures: output.Figures = {}
+    try:
+        # First, while this process holds none of the GPU's memory.
+        if "startup" in arguments.parts:
+            _time_start_ups(arguments, figures)
+        if set(arguments.parts) != {"startup"}:
+            _time_searches(arguments, figures)
+    finally:
+        if figures:
+            output.show(figures, arguments)
 
 
-def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
-    started = time.perf_counter()
+def _time_start_ups(arguments: argparse.Namespace, figures: output.Figures) -> None:
+    from gears_engine.loading import choose_device
+    from gears_engine.models.catalog import describe
+
+    spec = describe(arguments.model)
+    device = choose_device(arguments.device, spec, options.settings_for(spec, arguments))
+    for stack in ["exact", "fast", *["tuned-16"] * (device.type == "cuda")]:
+        figures.setdefault("startup", {})[stack] = startup.cold_and_warm(stack, arguments)
+        output.save(figures, arguments)
+
+
+def _time_searches(arguments: argparse.Namespace, figures: output.Figures) -> None:
+    from gears_bench import accuracy, baselines, timing
     from gears_bench.workload import Job, Workload
 
-    imported = time.perf_counter()
     workload, parts = Workload(arguments), arguments.parts
 
     def record(label: str, row: output.Figures) -> None:
@@ -80,7 +84,6 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
         return Job(workload.items(count), workload.savings(speed))
 
     with workload.engine() as engine:
-        engine.generate("start-up", method="base", steps=1)
         weights = "seeded random, at the published shapes" if workload.is_random else "trained"
         figures["setup"] = {
             "model": arguments.model,
@@ -91,16 +94,6 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
         figures["setup"]["negative_prompt"] = (
             f"{engine.executor.count_tokens(engine.settings.negative_prompt or '')} tokens"
         )
-        figures["startup"] = {
-            "warm caches" if arguments.warm_caches else "empty caches": {
-                "weights_seconds": workload.weights_seconds,
-                "other_seconds": time.perf_counter() - started - workload.weights_seconds,
-                "of_which_imports": imported - started,
-            }
-        }
-        # Only now, since diffusers' pipelines are no part of start-up.
-        from gears_bench import accuracy, baselines, timing
-
         if arguments.speed in parts:
             record(arguments.speed, timing.time_engine(workload, engine, job(arguments.speed)))
         for count in arguments.mllm_searches if "mllm" in parts else ():
@@ -131,21 +124,3 @@ def _measure(arguments: argparse.Namespace, figures: output.Figures) -> None:
             with baselines.baseline(name.removesuffix("-skipping"), workload) as runner:
                 time_it = timing.time_by_parts if name in arguments.quick else timing.time_baseline
                 record(name, time_it(workload, runner, whole))
-    if "startup" in parts:
-        workload.release_memory()
-        figures["startup"].update(_start_again(arguments))
-
-
-def _start_again(arguments: argparse.Namespace) -> output.Figures:
-    """Start-up in a new process, which finds the compile caches that this one has filled."""
-    command = [
-        sys.executable,
-        "-m",
-        "gears_bench",
-        "search",
-        "--parts",
-        "--warm-caches",
-        "--json",
-        *options.as_flags(arguments),
-    ]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["startup"]

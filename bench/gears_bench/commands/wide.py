@@ -8,6 +8,7 @@ from gears_bench import output
 from gears_engine.cli import options
 from gears_engine.cli.shell import say
 from gears_engine.errors import InputError
+from gears_engine.settings import SPEEDS
 
 _SMALL = {"size": (256, 256), "frames": 17}
 CASES: dict[str, dict[str, Any]] = {
@@ -28,16 +29,14 @@ CASES: dict[str, dict[str, Any]] = {
 }
 """Settings, and perhaps a `model`, a number of `prompts` and their length in `words`. Without a method, a case times
 one sample of a few steps, and scales its parts up to the default search."""
-STACKS = ("exact", "fast", "tuned-16")
+STACKS = (*SPEEDS, "tuned-16")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE", help=f"of {', '.join(CASES)} (all)"
     )
-    parser.add_argument(
-        "--stacks", nargs="+", choices=(*STACKS, "stock"), default=STACKS, help="(exact, fast and tuned-16)"
-    )
+    parser.add_argument("--stacks", nargs="+", choices=(*STACKS, "stock"), default=STACKS, help="(all but stock)")
     output.add_arguments(parser)
     options.add_settings(parser)
     options.add_device(parser)
