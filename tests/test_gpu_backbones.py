@@ -1,9 +1,12 @@
 """The graphed path of the backbones other than Wan, on tiny checkpoints."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from gears_engine import Tuning
+from gears_kernels import nvrtc
 from tests.support.cogvideox import save_tiny_cogvideox
 from tests.support.wan import save_tiny_wan
 
@@ -20,15 +23,21 @@ def distance(first, second):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
+@pytest.mark.parametrize("way", ["default", "compiled", "portable"])
 @pytest.mark.parametrize(("speed", "share"), [("exact", 0.1), ("fast", 0.3)])
 @pytest.mark.parametrize("family", SAVERS)
-def test_the_tuned_path_makes_the_video_that_the_cpu_does(open_engine, tmp_path, family, speed, share, compiled):
+def test_the_tuned_path_makes_the_video_that_the_cpu_does(
+    open_engine, tmp_path, monkeypatch, family, speed, share, way
+):
     folder = SAVERS[family](tmp_path)
     on_cpu = open_engine(folder, **SMALL)
     wanted, unrelated = (on_cpu.generate("a koala", seed=seed) for seed in (0, 1))
-    engine = open_engine(folder, device="cuda", speed=speed, tuning=Tuning(max_batch=1, compile=compiled), **SMALL)
+    if way == "portable":  # As on other GPUs.
+        monkeypatch.setattr(nvrtc, "require_hopper", mock.Mock(side_effect=NotImplementedError))
+    tuning = Tuning(max_batch=1, compile=way == "compiled" or None)
+    engine = open_engine(folder, device="cuda", speed=speed, tuning=tuning, **SMALL)
     engine.generate("a panda", seed=1)
     assert distance(engine.generate("a koala", seed=0), wanted) < share * distance(unrelated, wanted)
-    assert [engine.environment["tuning"][name] for name in ("compile", "graphs")] == [compiled, True]
+    assert [engine.environment["tuning"][name] for name in ("compile", "graphs")] == [way == "compiled", True]
     assert engine.environment["rejected_kernels"] == {}
+    assert way != "portable" or "hopper" not in engine.environment["kernels"].values()
