@@ -34,7 +34,8 @@ def test_the_tuned_path_makes_the_video_that_the_cpu_does(
     wanted, unrelated = (on_cpu.generate("a koala", seed=seed) for seed in (0, 1))
     if way == "portable":  # As on other GPUs.
         monkeypatch.setattr(nvrtc, "require_hopper", mock.Mock(side_effect=NotImplementedError))
-    tuning = Tuning(max_batch=1, compile=way == "compiled" or None)
+    # Named, because a FlashAttention-3 that was built without fp16 would be rejected for CogVideoX.
+    tuning = Tuning("cudnn" if way == "portable" else "auto", max_batch=1, compile=way == "compiled" or None)
     engine = open_engine(folder, device="cuda", speed=speed, tuning=tuning, **SMALL)
     engine.generate("a panda", seed=1)
     assert distance(engine.generate("a koala", seed=0), wanted) < share * distance(unrelated, wanted)
