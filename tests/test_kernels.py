@@ -2,9 +2,7 @@
 
 import contextlib
 import itertools
-import os
 import re
-import subprocess
 import sys
 from dataclasses import replace
 from unittest import mock
@@ -31,6 +29,7 @@ from gears_kernels import (
 from gears_kernels.kernel import Probe
 from gears_kernels.selection import PORTABLE, KernelError, relative_error, select, verify
 from gears_kernels.solver_step import keyed_noise, philox
+from tests.support.interpreter import run_interpreted
 
 CPU = Probe(torch.device("cpu"), torch.float32, heads=3, head_dim=32)
 
@@ -101,7 +100,6 @@ def test_a_compiled_kernel_is_cached_and_a_truncated_entry_is_rebuilt(tmp_path, 
 
 
 def test_triton_kernels_match_their_references_in_the_interpreter():
-    pytest.importorskip("triton")
     program = """
 import torch
 from gears_kernels.selection import PORTABLE, Probe, verify
@@ -110,7 +108,7 @@ for kernel in PORTABLE:
         for heads, head_dim, tokens, rows in (3, 32, 77, 2), (1, 128, 1, 1), (2, 16, 65, 3):
             verify(kernel, Probe(torch.device("cpu"), torch.float32, heads, head_dim, tokens, rows))
 """
-    subprocess.run([sys.executable, "-c", program], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
+    run_interpreted(program)
 
 
 @pytest.mark.parametrize(

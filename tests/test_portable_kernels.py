@@ -1,12 +1,9 @@
 """Whole videos through the Triton kernels that GPUs other than Hopper get, in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from tests.support.cogvideox import save_tiny_cogvideox
+from tests.support.interpreter import run_interpreted
 from tests.support.wan import save_tiny_wan
 
 PROGRAM = """
@@ -36,6 +33,4 @@ with mock.patch.object(loading, "select", with_kernels):
 
 @pytest.mark.parametrize("save", [save_tiny_wan, save_tiny_cogvideox], ids=["wan", "cogvideox"])
 def test_they_make_the_video_that_the_references_do(tmp_path, save):
-    pytest.importorskip("triton")
-    folder = save(tmp_path, heads=2, head_dim=32)
-    subprocess.run([sys.executable, "-c", PROGRAM, folder], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
+    run_interpreted(PROGRAM, save(tmp_path, heads=2, head_dim=32))

@@ -1,0 +1,13 @@
+"""Triton's interpreter, which has to be chosen before Triton is imported."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def run_interpreted(program, *arguments):
+    # That of 3.6 takes no boolean arguments and, with a recent NumPy, runs no loops. Its compiler does both.
+    pytest.importorskip("triton", minversion="3.8")
+    subprocess.run([sys.executable, "-c", program, *arguments], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
