@@ -35,7 +35,7 @@ struct Problem {
   const u32* bias;             // 16-bit, or null.
   const float* weight_scales;  // FP8 only, as the next two.
   const float* token_sizes;    // Every token's scale, then every token's length.
-  const float* reach;          // See Fp8Affine.
+  const float* reach;          // See Layer in linear.py.
   float* out_sizes;            // GELU in FP8: each token's scale. MEASURE: its sum of squares per 64 outputs.
   const float* gate;           // ADD: a factor per row and output, or null.
   const float* norm;           // HEAD_NORM: [weight or bias][query or key][64].

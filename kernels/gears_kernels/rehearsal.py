@@ -61,7 +61,7 @@ class Launchable:
 def _defer_triton(key: str, fn: Any, compile: dict[str, Any], is_manual_warmup: bool, **_: Any) -> bool:
     """Triton calls this before it compiles, and does not if the answer is true."""
     kernel, variant = fn.jit_function, compile["specialization_data"]
-    # Reading `run` loads the kernel and builds its launcher, which in Triton 3.6 takes longer than most kernels.
+    # Reading `run` loads the kernel and, in Triton 3.6, has a C compiler build its launcher.
     return is_manual_warmup and deferred((fn.module, fn.name, key), lambda: kernel.preload(variant).run)
 
 
