@@ -46,8 +46,7 @@ def require_ray(address: str | None = None) -> None:
 
 @contextmanager
 def connected(address: str | None, workers: int | None, on_cpu: bool) -> Iterator[int]:
-    """Yield the number of workers to start: `workers`, or one for each GPU."""
-    require_ray(address)
+    """Yield the number of workers to start: `workers`, or one for each GPU. Call `require_ray` first."""
     with patch.dict(os.environ, {} if address else _LOCAL, RAY_USAGE_STATS_ENABLED="0"):
         import ray  # Only now, because it reads the environment on import.
 

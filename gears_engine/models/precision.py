@@ -19,6 +19,7 @@ from gears_engine.settings import Settings
 from gears_engine.solvers import SCHEDULES
 from gears_kernels.linear import Layer
 from gears_kernels.rehearsal import rehearsal
+from gears_kernels.selection import length_ratio
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +80,7 @@ class _Comparing(Arithmetic):
         wanted = compute(Arithmetic(self.ops)) if wanted is None else wanted
         if part in self.ops.eight_bit:
             found = compute(Arithmetic(self.ops, "linears" in self.ops.eight_bit, True))
-            off, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (found - wanted, wanted))
-            error = (off / size.clamp(min=1e-30)).nan_to_num(1e9, 1e9)
+            error = length_ratio(found - wanted, wanted).nan_to_num(1e9, 1e9)
             self.worst[part] = error.maximum(self.worst.get(part, error))
         return wanted
 

@@ -89,7 +89,7 @@ def fused(
 
 def _example(probe: Probe) -> tuple[Any, ...]:
     video, sizes, weight, bias, *more = linear.example(probe)
-    text = linear.example(replace(probe, tokens=7))[:2]
+    text = linear.example_tokens(replace(probe, tokens=7))
     return video, sizes, *text, weight, bias + 1, *more, probe.floats(2, 2, 1, probe.head_dim), 1e-6
 
 

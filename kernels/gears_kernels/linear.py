@@ -101,10 +101,15 @@ def gelu_library(
     )
 
 
+def example_tokens(probe: Probe) -> tuple[Tensor, Tensor | None]:
+    (x,) = fp8.example(probe)
+    return fp8.reference(x) if probe.fp8 else (x, None)
+
+
 def example(probe: Probe, *more: Any) -> tuple[Any, ...]:
     weight = probe.values(3 * probe.width, probe.width, std=probe.width**-0.5)
-    (x,), layer = fp8.example(probe), Layer(weight, probe.values(len(weight)))
-    return (*fp8.reference(x), *layer.in_fp8(), *more) if probe.fp8 else (x, None, *layer, *more)
+    tokens, layer = example_tokens(probe), Layer(weight, probe.values(len(weight)))
+    return *tokens, *(layer.in_fp8() if probe.fp8 else layer), *more
 
 
 KERNEL = Kernel("linear", opaque("linear", library, reference), reference, lambda probe: example(probe, 3))

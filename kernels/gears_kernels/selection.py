@@ -79,11 +79,14 @@ class Ops:
     """Kernels that should work here but failed their self-test, and why."""
 
 
+def length_ratio(part: Tensor, whole: Tensor) -> Tensor:
+    lengths = [torch.linalg.vector_norm(x, dtype=torch.float32) for x in (part, whole)]
+    return lengths[0] / lengths[1].clamp(min=1e-30)
+
+
 def relative_error(found: Tensor, wanted: Tensor) -> float:
     found, wanted = found.float(), wanted.float()
-    return float(
-        torch.where(found == wanted, 0, found - wanted).norm() / wanted.nan_to_num(neginf=0).norm().clamp(min=1e-30)
-    )
+    return float(length_ratio(torch.where(found == wanted, 0, found - wanted), wanted.nan_to_num(neginf=0)))
 
 
 def verify(kernel: Kernel, probe: Probe) -> None:
