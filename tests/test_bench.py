@@ -57,14 +57,15 @@ def test_search_reports_every_part(bench):
     assert min(figures["startup"]["exact"][f"{caches}_seconds"] for caches in ("cold", "warm")) > 0
 
 
-def test_the_stock_baseline_does_the_same_passes_as_the_engine(tiny_wan):
+@pytest.mark.parametrize(("speed", "passes"), [("exact", 712), ("turbo", 240)])
+def test_the_stock_baseline_does_the_same_passes_as_the_engine(tiny_wan, speed, passes):
     with mock.patch("gears_bench.commands.search.run", return_value=0) as run:
         main(["search", "--model", str(tiny_wan), "--size", "32x32", "--frames", "5", "--device", "cpu"])
     workload, calls = Workload(run.call_args.args[0]), []
     workload.modules.transformer.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
     with baseline("stock", workload) as runner:
-        runner.search(Item("a koala"), workload.settings)
-    assert calls == [1] * 712
+        runner.search(Item("a koala"), workload.settings.changed(**workload.savings(speed)))
+    assert calls == [1] * passes
 
 
 def test_trace_holds_a_range_for_every_stage(bench, tmp_path):

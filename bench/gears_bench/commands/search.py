@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_device(parser)
     parser.epilog = (
         "The baselines use the best attention library installed, and the part same-attention runs exact on it. "
-        "tuned-8-skipping skips the passes that turbo does."
+        "tuned-8-skipping skips the passes that turbo does. With empty caches, it and tuned-8 compile for minutes."
     )
 
 
