@@ -1,0 +1,1 @@
+"""A small, approximate decoder with the layers of madebyollin's taehv, for ranking candidates."""
