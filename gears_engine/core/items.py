@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gears_engine.core.errors import InputError
+from gears_engine.core.pictures import Picture
 
 MAX_PROMPT_CHARACTERS = 20_000
 MAX_SEED = 2**63 - 1
@@ -56,6 +57,8 @@ class Item:
     negative_prompt: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """A prompt file's other columns, as JSON values. They are carried along, and never compared."""
+    image: Picture | None = None
+    """The first frame. It may be given as a path, a file's bytes, a PIL image or an array."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str) or not self.prompt.strip():
@@ -68,6 +71,8 @@ class Item:
         if not isinstance(self.columns, Mapping):
             raise InputError(f"columns must be a mapping from names to values, not {self.columns!r}")
         object.__setattr__(self, "seed", checked_seed(self.seed))  # The record is frozen.
+        if self.image is not None:
+            object.__setattr__(self, "image", Picture.of(self.image))
 
     def seeded(self, seed: int | None = None) -> Item:
         """This item with a seed: its own, or else `seed`, or else that of its prompt."""
