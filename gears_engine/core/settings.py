@@ -11,15 +11,31 @@ from gears_engine.core import parsers
 from gears_engine.core.declarations import DECLARED, Option, method_options, option_of, setting
 from gears_engine.core.errors import InputError
 from gears_engine.core.types import Geometry
+from gears_engine.sampling.growth import Spectrum, halved
 from gears_engine.sampling.schedule import ScheduleMaker, flow_schedule
 
 SPEEDS = ("exact", "fast", "turbo")
-TURBO: dict[str, Any] = {"skip_steps": 4, "reuse_guidance": 0.84}
-"""The savings that `turbo` adds to `fast`, unless they are set otherwise."""
+TURBO: dict[str, Any] = {
+    "skip_steps": 4,
+    "reuse_guidance": 0.84,
+    "progressive": True,
+    "tiny_decoder": True,
+}
+"""The value that `turbo` gives each saving. A model's `turbo_savings` say which of them it takes."""
 SAVINGS = list(TURBO)
 """The switches that skip work."""
 MAX_SIDE = 2048
 MAX_FRAMES = 401
+
+_FEW_STEP_DEFAULTS: dict[str, Any] = {
+    "guidance": 1.0,
+    "guidance_2": None,
+    "skip_steps": 0,
+    "reuse_guidance": 0.0,
+    "progressive": False,
+}
+"""A distilled model has learnt its guidance, and needs each of its steps, at its trained levels."""
+_GIVEN_BY_THE_MODEL = ("schedule", "make_schedule", "boundary", "spectrum", "size_stride", "turbo_savings")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -57,6 +73,21 @@ class Settings:
         parse=parsers.number(1, 100),
         summary="guidance scale; 1 runs no negative branch",
     )
+    guidance_2: float | None = setting(
+        default=None,
+        parse=parsers.number(1, 100),
+        summary="guidance scale of the low-noise expert, on a model that has two",
+    )
+    timesteps: tuple[float, ...] | None = setting(
+        default=None,
+        parse=parsers.timesteps,
+        summary="a distilled model's timesteps after any shift, such as 1000,937.5,833.3,625",
+    )
+    sampler: str | None = setting(
+        default=None,
+        parse=parsers.one_of("euler", "renoise"),
+        summary="how a distilled model steps between its timesteps: euler (the default) or renoise",
+    )
     shift: float = setting(
         default=5.0,
         parse=parsers.number(0.01, 100),
@@ -69,6 +100,11 @@ class Settings:
     )
     method_values: tuple[tuple[str, Any], ...] = ()
     """The name and value of each of the methods' own settings that is not at its default."""
+    set: tuple[tuple[str, Any], ...] | None = setting(
+        default=None,
+        parse=parsers.assignments,
+        summary="NAME=VALUE, a setting of the method; repeatable",
+    )
     reward_weights: tuple[float, float, float] = setting(
         default=(1.0, 1.0, 1.0),
         parse=parsers.several(parsers.number(-100, 100), count=3),
@@ -89,6 +125,16 @@ class Settings:
         parse=parsers.true_or_false,
         summary="keep every candidate's video, not only the winner's",
     )
+    keep_latents: bool = setting(
+        default=False,
+        parse=parsers.true_or_false,
+        summary="keep every candidate's clean latent",
+    )
+    time_limit: float | None = setting(
+        default=None,
+        parse=parsers.number(0, 10**7),
+        summary="seconds after which a search returns the best video that it has scored",
+    )
     skip_steps: int = setting(
         default=0,
         parse=parsers.whole_number(0, 1000),
@@ -99,26 +145,44 @@ class Settings:
         parse=parsers.number(0, 1),
         summary="noise level below which the guidance difference is reused",
     )
+    progressive: bool = setting(
+        default=False,
+        parse=parsers.true_or_false,
+        summary="take the early steps at half the height and width",
+    )
+    grow_at: float | None = setting(
+        default=None,
+        parse=parsers.number(0.01, 1),
+        summary="noise level at which a progressive draft grows (from the model's spectrum)",
+    )
+    tiny_decoder: bool = setting(
+        default=False,
+        parse=parsers.true_or_false,
+        summary="rank candidates on a tiny decoder, and decode only the finalists in full",
+    )
 
-    # These two come from the model's family, and a user cannot choose them.
+    # The rest comes from the model, and a user cannot choose it.
     schedule: str = "flow"
     """The name under which run folders record the model's noise schedule."""
     make_schedule: ScheduleMaker = flow_schedule
     """Settings travel to Ray's workers, so this must be a module's own function or class."""
+    boundary: float | None = None
+    """On a model with two experts, the second takes the timesteps below 1000 times this."""
+    spectrum: Spectrum | None = None
+    """That of the VAE's latents, where it is known. It says when a progressive draft must grow."""
+    size_stride: int = 16
+    """Widths and heights are multiples of this."""
+    turbo_savings: tuple[str, ...] = ("skip_steps", "reuse_guidance")
+    """The keys of `TURBO` that the `turbo` tier turns on for this model."""
 
-    def __init__(
-        self,
-        *,
-        method_values: tuple[tuple[str, Any], ...] = (),
-        schedule: str = "flow",
-        make_schedule: ScheduleMaker = flow_schedule,
-        **chosen: Any,
-    ) -> None:
+    def __init__(self, *, method_values: tuple[tuple[str, Any], ...] = (), **chosen: Any) -> None:
+        attributes = {name: chosen.pop(name, getattr(Settings, name)) for name in _GIVEN_BY_THE_MODEL}
         _refuse_unknown(chosen)
+        if chosen.get("timesteps") is not None:
+            chosen = _with_timesteps(chosen)
         chosen = dict(method_values) | chosen  # `replace` passes the old values beside the new.
         own_options = method_options()
 
-        attributes: dict[str, Any] = {"schedule": schedule, "make_schedule": make_schedule}
         own_values = {}
         for option in all_options():
             value = option.checked(chosen.get(option.name, option.default))
@@ -129,8 +193,22 @@ class Settings:
         attributes["method_values"] = tuple(own_values.items())
         vars(self).update(attributes)  # A frozen record refuses assignment.
 
+        self._require_what_the_model_has()
         for record in DECLARED.values():
             record.of(self)  # Runs that method's own checks.
+
+    def _require_what_the_model_has(self) -> None:
+        if self.guidance_2 is not None and self.boundary is None:
+            raise InputError("guidance_2 is for a model with two experts, and this one has one")
+        if self.schedule != "flow":
+            for name in ("timesteps", "sampler", "progressive"):
+                if getattr(self, name):
+                    raise InputError(f"{name} cannot be used on the {self.schedule} noise schedule")
+        if self.progressive and self.spectrum is None and self.grow_at is None:
+            raise InputError(
+                "progressive needs grow_at on this model, since the spectrum of its latents is not "
+                "known; Wan2.1 grows at 0.86 at 832x480"
+            )
 
     def __getattr__(self, name: str) -> Any:
         """A setting that a method has declared."""
@@ -146,14 +224,32 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         """Every setting by name, as a dry run lists them."""
         values = {option.name: getattr(self, option.name) for option in all_options()}
+        values["set"] = dict(self.set) if self.set else None
         values["schedule"] = self.schedule
+        values["boundary"] = self.boundary
         return values
 
     def changed(self, **changes: Any) -> Settings:
         """A copy with `changes`, of which those that are None are left out."""
         _refuse_unknown(changes)
         given = {name: value for name, value in changes.items() if value is not None}
+        if "timesteps" in given or self.timesteps:
+            given = self._with_timesteps_changed(given)
+        elif "sampler" in given and not self.is_few_step:
+            raise InputError("sampler is for a distilled model, so give its timesteps too")
         return replace(self, **given)
+
+    def _with_timesteps_changed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """What new timesteps bring with them, unless it is `given` too."""
+        if _checked("shift", given.get("shift", self.shift)) != self.shift:
+            raise InputError(
+                "shift cannot move timesteps, which are taken as the model sees them: "
+                "1000,750,500,250 before a shift of 5 is 1000,937.5,833.3,625"
+            )
+        if "timesteps" not in given:
+            return given
+        implied = {} if self.is_few_step else _FEW_STEP_DEFAULTS
+        return implied | {"steps": None} | given
 
     @property
     def geometry(self) -> Geometry:
@@ -161,9 +257,33 @@ class Settings:
         return Geometry(width, height, self.frames)
 
     @property
-    def branches(self) -> int:
+    def small_geometry(self) -> Geometry | None:
+        """The size of a progressive draft's early steps, or None if all steps are at full size."""
+        small = halved(self.geometry, self.size_stride)
+        return small if self.progressive and small != self.geometry else None
+
+    @property
+    def is_few_step(self) -> bool:
+        """Whether the model is distilled, and so must be stepped by its own `sampler`."""
+        return self.sampler is not None
+
+    @property
+    def experts(self) -> int:
+        return 1 if self.boundary is None else 2
+
+    def guidance_of(self, expert: int) -> float:
+        if expert == 0 or self.guidance_2 is None:
+            return self.guidance
+        return self.guidance_2
+
+    def branches_of(self, expert: int) -> int:
         """Transformer passes per solver step."""
-        return 1 if self.guidance == 1 else 2
+        return 1 if self.guidance_of(expert) == 1 else 2
+
+    @property
+    def branches(self) -> int:
+        """The most transformer passes that a solver step takes."""
+        return max(self.branches_of(expert) for expert in range(self.experts))
 
     @property
     def reuses_guidance(self) -> bool:
@@ -192,16 +312,37 @@ def all_options() -> list[Option]:
     return options
 
 
-def at_speed(speed: str, changes: dict[str, Any]) -> dict[str, Any]:
-    """`changes` to a model's settings, and those of the tier that they leave open."""
+def at_speed(speed: str, changes: dict[str, Any], defaults: Settings | None = None) -> dict[str, Any]:
+    """`changes` to a model's `defaults`, and the savings of the tier that they leave open."""
     if speed not in SPEEDS:
         raise InputError(f"speed must be one of {', '.join(SPEEDS)}, not {speed!r}")
     completed = dict(changes)
-    if speed == "turbo":
-        for name, value in TURBO.items():
-            if completed.get(name) is None:
-                completed[name] = value
+    if speed != "turbo":
+        return completed
+
+    defaults = defaults or Settings()
+    is_few_step = defaults.is_few_step or changes.get("timesteps") is not None
+    for name in defaults.turbo_savings:
+        suits_the_model = not (is_few_step and name in _FEW_STEP_DEFAULTS)
+        if suits_the_model and completed.get(name) is None:
+            completed[name] = TURBO[name]
     return completed
+
+
+def _with_timesteps(chosen: dict[str, Any]) -> dict[str, Any]:
+    """`chosen`, with what follows from its timesteps."""
+    count = len(_checked("timesteps", chosen["timesteps"]))
+    steps = chosen.get("steps")
+    if steps is not None and _checked("steps", steps) != count:
+        raise InputError(
+            f"steps must be {count}, one for each of the model's trained timesteps, not {steps}; timesteps sets others"
+        )
+    return _FEW_STEP_DEFAULTS | chosen | {"steps": count, "sampler": chosen.get("sampler") or "euler"}
+
+
+def _checked(name: str, value: Any) -> Any:
+    """The value of one shared setting."""
+    return option_of(Settings.__dataclass_fields__[name]).checked(value)
 
 
 def _choice_of_method() -> Option:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
     from numpy.typing import NDArray
+
+    from gears_engine.core.pictures import Picture
 
 Frames: TypeAlias = "NDArray[np.uint8]"
 """RGB pixels as [frames, height, width, 3]."""
@@ -34,12 +36,20 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Scores:
-    """Visual quality, motion quality, text alignment and their weighted sum. Higher is better."""
+    """Visual quality, motion quality, text alignment and their weighted sum. Higher is better.
+
+    Where a reward does not tell the three apart, its one number stands for each and for the total.
+    """
 
     vq: float
     mq: float
     ta: float
     total: float
+    named: Mapping[str, float | None] = field(default_factory=dict, hash=False)
+    """The scores to which a reward gave names of its own, and those of each of several rewards.
+
+    One that steers nothing is None if it was not finite.
+    """
 
 
 @dataclass
@@ -55,6 +65,12 @@ class Candidate:
     video: Frames | None = field(default=None, repr=False, compare=False)
     level: float | None = None
     """The noise level at which a repair started: a solver step's, near the one asked for."""
+    is_preview: bool = False
+    """`scores` and `video` come from the tiny decoder. Compare them only with `preview_scores`."""
+    preview_scores: Scores | None = None
+    """Its scores on the tiny decoder, if the search ranked on that. Finalists have both kinds."""
+    latent: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
+    """With `keep_latents`, its clean latent as [channels, frames, height, width]."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +82,13 @@ class Fallback:
     candidate: str | None = None
 
 
+RewardOutput: TypeAlias = "float | torch.Tensor | Sequence[float] | Mapping[str, float | torch.Tensor]"
+"""One number, the three of (VQ, MQ, TA), or scores by name."""
+
+
 class Reward(Protocol):
-    def score(self, video: torch.Tensor, prompt: str, fps: float) -> torch.Tensor | Sequence[float]:
-        """Return (VQ, MQ, TA) for uint8 RGB `video`, which is [frames, height, width, 3].
+    def score(self, video: torch.Tensor, prompt: str, fps: float) -> RewardOutput:
+        """Score uint8 RGB `video`, which is [frames, height, width, 3]. Higher is better.
 
         The video is on the engine's device, and this runs on the thread that owns it. Returning a
         device tensor keeps that thread from waiting.
@@ -86,6 +106,8 @@ class Case:
     keyframes: Frames
     seed: int
     """In 0 .. 2**31 - 1, and the same whenever this candidate of this item is diagnosed."""
+    image: Picture | None = None
+    """The picture that the video had to start from, if any."""
 
 
 @dataclass(frozen=True)

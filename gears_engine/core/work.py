@@ -11,12 +11,16 @@ from threading import Thread
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from gears_engine.core.estimate import Pace
+from gears_engine.core.scoring import Answer
 from gears_engine.core.settings import Settings
 from gears_engine.core.types import Case, Diagnosis, Frames, Geometry
+from gears_engine.sampling.growth import Growth
 from gears_engine.sampling.solvers import Step
 
 if TYPE_CHECKING:  # `gears --help` imports this file, and must stay instant.
     import numpy as np
+
+    from gears_engine.core.pictures import Picture
 
 
 class Conditioning(NamedTuple):
@@ -24,6 +28,8 @@ class Conditioning(NamedTuple):
 
     text: str
     negative_text: str | None
+    image: Picture | None = None
+    """The first frame. It is the same for every guidance branch."""
 
     def branch_texts(self, branches: int) -> tuple[str, ...]:
         """One text for each guidance branch, the positive one first."""
@@ -55,15 +61,38 @@ class BatchKey(NamedTuple):
     geometry: Geometry
     branches: int
     reuses_guidance: bool
+    expert: int = 0
+    """Which transformer runs: 0, or 1 for the low-noise expert of a model that has two."""
+    has_image: bool = False
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
-        return cls(settings.geometry, settings.branches, settings.reuses_guidance)
+    def of(cls, settings: Settings, expert: int = 0, has_image: bool = False) -> Self:
+        """The key of one expert's work at full size."""
+        branches = settings.branches_of(expert)
+        return cls(
+            geometry=settings.geometry,
+            branches=branches,
+            reuses_guidance=branches > 1 and settings.reuse_guidance > 0,
+            expert=expert,
+            has_image=has_image,
+        )
+
+    @classmethod
+    def all_of(cls, settings: Settings, has_image: bool = False) -> list[Self]:
+        """The keys that a draft goes through, in order. Videos are decoded under the last."""
+        keys = [cls.of(settings, expert, has_image) for expert in range(settings.experts)]
+        small = settings.small_geometry
+        if small is not None:
+            keys.insert(0, keys[0]._replace(geometry=small))
+        return keys
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """A request to apply `noisings` to `state`, and then to take `steps`."""
+    """A request to apply `growth` and then `noisings` to `state`, and then to take `steps`.
+
+    All of its steps have one expert and one size, which `batch_key` names.
+    """
 
     name: str
     state: Any
@@ -76,6 +105,8 @@ class Rollout:
     batch_key: BatchKey
     priority: int
     """Lower runs sooner."""
+    growth: Growth | None = None
+    """How to enlarge `state`, if that is of a smaller size. Its solver history is dropped."""
 
     @property
     def nfe(self) -> int:
@@ -92,12 +123,16 @@ class Decoded:
     """Why the video cannot be ranked, if so."""
     note: str | None = None
     """What had to change for it to be decoded."""
+    is_preview: bool = False
+    """Whether the tiny decoder made it."""
+    preview_refusal: str | None = None
+    """Why the full decoder made it although a preview was asked for."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
     video: Decoded
-    scores: Sequence[float]
+    scores: Answer
 
 
 class PassesDone(NamedTuple):
@@ -122,19 +157,32 @@ class Executor(Protocol):
     async def rollout(self, rollout: Rollout) -> Any:
         """Return the state after the last step: the latent and the solver's history."""
 
-    async def decode(self, state: Any, batch_key: BatchKey) -> Decoded:
-        """Turn a clean latent into a video, without the reward."""
+    async def decode(self, state: Any, batch_key: BatchKey, preview: bool = False) -> Decoded:
+        """Turn a clean latent into a video, without the reward.
 
-    async def score(self, frames: Frames, prompt: str) -> Sequence[float]:
+        `preview` asks for the tiny decoder. Whether that can be trusted is settled before the first
+        sound latent is answered, and never changes, so all previews of a search have one decoder.
+        """
+
+    async def latent_of(self, state: Any, batch_key: BatchKey) -> np.ndarray:
+        """A host copy of the latent, as fp32 [channels, frames, height, width]."""
+
+    async def score(self, frames: Frames, prompt: str) -> Answer:
         """Score any video against `prompt`."""
 
-    async def evaluate(self, state: Any, batch_key: BatchKey, prompt: str) -> Evaluation:
+    async def evaluate(
+        self,
+        state: Any,
+        batch_key: BatchKey,
+        prompt: str,
+        preview: bool = False,
+    ) -> Evaluation:
         """`decode` and then `score`.
 
         An executor with a device overrides this, so that the reward reads the frames where the
         decoder left them and the host waits for neither.
         """
-        video = await self.decode(state, batch_key)
+        video = await self.decode(state, batch_key, preview)
         scores = await self.score(video.frames, prompt)
         return Evaluation(video, scores)
 

@@ -1,1 +1,1 @@
-"""Noise levels and solver coefficients, free of tensors."""
+"""Noise levels, solver coefficients and the growth of a small latent."""

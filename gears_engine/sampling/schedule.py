@@ -54,6 +54,7 @@ class Schedule:
             b=update.b,
             c=update.c,
             d=update.d,
+            next_timestep=timestep_of(interval.next_level),
         )
 
     def steps(

@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
     number: int
     """Its place in the schedule, which also keys its noise."""
-    timestep: int
+    timestep: float
     """What the transformer is told of the noise level."""
     p: float
     """The latent's weight in the clean estimate."""
@@ -34,6 +34,8 @@ class Step(NamedTuple):
     b: float
     c: float
     d: float
+    next_timestep: float = 0
+    """The timestep at which it ends, for a model that is told that too. The last step's is 0."""
 
 
 class Update(NamedTuple):

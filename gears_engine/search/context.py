@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gears_engine.core.errors import SearchError
 from gears_engine.core.items import Item
 from gears_engine.core.result import Cost
+from gears_engine.core.scoring import to_scores
 from gears_engine.core.settings import Settings
-from gears_engine.core.types import Candidate, Case, Diagnosis, Fallback, Focus, Scores
+from gears_engine.core.types import Candidate, Case, Diagnosis, Fallback, Focus
 from gears_engine.core.work import BatchKey, Conditioning, Executor, GuidedStep, Noising, Rollout
 from gears_engine.sampling.solvers import Step
 from gears_engine.search.noise_keys import mllm_seed, noise_key
@@ -45,6 +45,7 @@ class Context:
         self.sizes = sizes_of(settings)
         self.schedule = settings.make_schedule(settings.steps, settings.shift)
         self.prompt = item.prompt
+        self.image = item.image
         self.expanded_prompt: str | None = None
         """What new latents are generated from in place of `prompt`, if the diagnoser expanded it."""
 
@@ -57,7 +58,7 @@ class Context:
         self._seed = seed
         self._executor = executor
         self._priority = priority
-        self._batch_key = BatchKey.of(settings)
+        self._batch_key = BatchKey.of(settings, has_image=item.image is not None)
         self._grid = self.schedule.steps("sde", 0, len(self.schedule))
         self._tasks = Tasks()
 
@@ -184,6 +185,7 @@ class Context:
             conditioning=Conditioning(
                 text=latent.prompt,
                 negative_text=self.settings.negative_prompt,
+                image=self.image,
             ),
             batch_key=self._batch_key,
             priority=self._priority,
@@ -238,13 +240,14 @@ class Context:
             self.fallbacks.append(Fallback("decode", video.note, candidate.id))
 
         fault = video.fault
-        if not fault and not all(math.isfinite(score) for score in evaluation.scores):
+        scores = None if fault else to_scores(evaluation.scores, self.settings.reward_weights)
+        if not fault and scores is None:
             fault = "the reward is not finite"
         if fault:
             candidate.route = "invalid"
             self.fallbacks.append(Fallback("score", fault, candidate.id))
         else:
-            candidate.scores = self._with_total(evaluation.scores)
+            candidate.scores = scores
 
         if self.settings.keep_candidates:
             candidate.video = video.frames.copy()  # The original is page-locked.
@@ -264,12 +267,6 @@ class Context:
             raise SearchError(f"no candidate is usable: {'; '.join(sorted(reasons))}")
         return max(valid, key=lambda sample: fitness(sample.scores))
 
-    def _with_total(self, scores: Sequence[float]) -> Scores:
-        vq, mq, ta = scores
-        weights = self.settings.reward_weights
-        weighted = [weight * score for weight, score in zip(weights, scores, strict=True)]
-        return Scores(vq=vq, mq=mq, ta=ta, total=sum(weighted))
-
     # Rewriting prompts.
 
     async def diagnose(self, sample: Sample, focus: Focus) -> str:
@@ -288,6 +285,7 @@ class Context:
             scores=sample.scores,
             keyframes=keyframes(sample.frames),
             seed=mllm_seed(self._seed, name, purpose=f"diagnosis {focus}"),
+            image=self.image,
         )
         diagnosis = await self._executor.diagnose(case)
         rewritten = self._rewritten_prompt(diagnosis, stage="diagnosis", candidate=name)

@@ -50,8 +50,11 @@ class IdleExecutor(Executor):
     async def rollout(self, rollout: Rollout) -> Any:
         return None
 
-    async def decode(self, state: Any, batch_key: BatchKey) -> Decoded:
-        return Decoded(np.zeros((1, 1, 1, 3), np.uint8))
+    async def decode(self, state: Any, batch_key: BatchKey, preview: bool = False) -> Decoded:
+        return Decoded(np.zeros((1, 1, 1, 3), np.uint8), is_preview=preview)
+
+    async def latent_of(self, state: Any, batch_key: BatchKey) -> np.ndarray:
+        return np.zeros((1, 1, 1, 1), np.float32)
 
     async def score(self, frames: Frames, prompt: str) -> Sequence[float]:
         return (0.0, 0.0, 0.0)
@@ -77,9 +80,9 @@ class _CappedExecutor(IdleExecutor):
         await self._admit()
         return await super().rollout(rollout)
 
-    async def decode(self, state: Any, batch_key: BatchKey) -> Decoded:
+    async def decode(self, state: Any, batch_key: BatchKey, preview: bool = False) -> Decoded:
         await self._admit()
-        return await super().decode(state, batch_key)
+        return await super().decode(state, batch_key, preview)
 
     async def diagnose(self, case: Case) -> Diagnosis:
         await self._admit()

@@ -267,7 +267,13 @@ OTHER_VALUES = {
     "skip_steps": 3,
     "reuse_guidance": 0.95,
     "schedule": "cogvideox",
+    "keep_latents": True,
+    "time_limit": 1000,
+    "tiny_decoder": True,
+    "grow_at": 0.9,
 }
+TESTED_ELSEWHERE = {"timesteps", "sampler", "boundary", "guidance_2", "progressive", "set"}
+"""These go only with certain values of the others."""
 
 
 def everything_asked(changes):
@@ -291,7 +297,7 @@ def test_a_setting_that_a_method_does_not_read_changes_nothing(method, changed):
 
 def test_each_method_reads_its_own_settings_and_a_users_method_all(monkeypatch):
     every = Settings().as_dict()
-    assert every.keys() == {"method", *OTHER_VALUES}
+    assert every.keys() == {"method", *OTHER_VALUES, *TESTED_ELSEWHERE}
     readers = {name: [m for m in BUILT_IN if name in settings_read(Settings(method=m))] for name in every}
     assert readers["eta"] == readers["diagnosis"] == ["gears"]
     assert (readers["children"], readers["offspring"]) == (["dlbs"], ["evosearch", "imagery"])

@@ -33,10 +33,10 @@ class Scripted(IdleExecutor):
         self.rollouts.append(rollout)
         return rollout.name
 
-    async def evaluate(self, state, batch_key, prompt):
+    async def evaluate(self, state, batch_key, prompt, preview=False):
         self.scored_against.append(prompt)
         scores = self.scores.get(state.removesuffix(" edit"), (0, 0, 0))
-        evaluation = await super().evaluate(state, batch_key, prompt)
+        evaluation = await super().evaluate(state, batch_key, prompt, preview)
         return replace(evaluation, scores=scores)
 
     async def diagnose(self, case):
