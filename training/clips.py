@@ -58,6 +58,11 @@ class Clips:
         return (2 * rgb - 1).permute(0, 4, 1, 2, 3)
 
 
+def at_half_size(pixels: Tensor) -> Tensor:
+    """The same scenes at half height and width."""
+    return torch.nn.functional.avg_pool3d(pixels, kernel_size=(1, 2, 2))
+
+
 def to_frames(pixels: Tensor) -> Tensor:
     """From the VAE's range and layout to uint8 [clips, frames, height, width, 3]."""
     levels = 127.5 * (pixels.clamp(-1, 1) + 1)

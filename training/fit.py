@@ -1,4 +1,4 @@
-"""The training loop of both stages. On a GPU each step, with its data, is one replay of a CUDA graph."""
+"""The training loop of every stage. On a GPU each step, with its data, is one replay of a CUDA graph."""
 
 import math
 import time
@@ -20,6 +20,11 @@ class Budget:
     steps: int
     batch: int
     seconds: float = math.inf
+
+    @property
+    def half_size_batch(self) -> int:
+        """The clips at half height and width that a step sees as well."""
+        return math.ceil(self.batch / 2)
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

@@ -1,15 +1,18 @@
 """Stage two: a small Wan transformer, trained by flow matching on the VAE's latents."""
 
 import torch
-from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
 from training.captions import TEXT_DIM
+from training.examples import Batch, BothSizes
 from training.fit import Budget, fit, mixed_precision
-from training.vae import CHANNELS, encode_random
+from training.vae import CHANNELS
 
 TEXT_ROWS = 512
 SHIFT = 3.0
+HALF_SIZE_WEIGHT = 0.25
+"""A clip at half size has a quarter of the values, so its mean error counts that much."""
 
 
 @torch.no_grad()
@@ -63,31 +66,23 @@ def velocity(model: WanTransformer3DModel, latents: Tensor, timestep: Tensor, te
     return prediction
 
 
-def flow_loss(model: WanTransformer3DModel, clean: Tensor, text: Tensor) -> Tensor:
-    uniform = 0.01 + 0.99 * torch.rand(len(clean), device=clean.device)
+def predict(model: WanTransformer3DModel, batch: Batch, noisy: Tensor, level: Tensor) -> Tensor:
+    with mixed_precision(noisy.device):
+        return velocity(model, noisy, timestep=batch.timesteps(level), text=batch.text)
+
+
+def flow_loss(model: WanTransformer3DModel, batch: Batch) -> Tensor:
+    uniform = 0.01 + 0.99 * torch.rand(len(batch.clean), device=batch.clean.device)
     level = SHIFT * uniform / (1 + (SHIFT - 1) * uniform)
-    noise = torch.randn_like(clean)
-    with mixed_precision(clean.device):
-        noisy = clean.lerp(noise, level.view(-1, 1, 1, 1, 1))
-        prediction = velocity(model, noisy, timestep=1000 * level, text=text)
-    return nn.functional.mse_loss(prediction.float(), noise - clean)
+    noise = torch.randn_like(batch.clean)
+    prediction = predict(model, batch, batch.noised(level, noise), level)
+    return batch.error(prediction, noise - batch.clean)
 
 
-def train_flow(vae: AutoencoderKLWan, captions: Tensor, clips: int, budget: Budget) -> WanTransformer3DModel:
-    """Train on `clips` clips, each under a new draw from `caption_table` whenever it is seen."""
-    device = vae.device
-    latents, labels = encode_random(vae, clips)
-    mean = torch.tensor(vae.config.latents_mean, device=device).view(-1, 1, 1, 1)
-    std = torch.tensor(vae.config.latents_std, device=device).view(-1, 1, 1, 1)
-    latents = (latents - mean) / std
-    model = new_transformer().to(device)
-
+def train_flow(model: WanTransformer3DModel, examples: BothSizes, budget: Budget) -> None:
     def loss() -> Tensor:
-        rows = torch.randint(len(latents), (budget.batch,), device=device)
-        variant = torch.randint_like(rows, captions.shape[-3])
-        colour, shape, direction, speed, jitter, blur = labels[rows].unbind(1)
-        text = captions[colour, shape, direction, speed, jitter, blur, variant]
-        return flow_loss(model, latents[rows], text)
+        at_full_size = flow_loss(model, examples.full.draw(budget.batch))
+        at_half_size = flow_loss(model, examples.half.draw(budget.half_size_batch))
+        return at_full_size + HALF_SIZE_WEIGHT * at_half_size
 
     fit(model, loss, budget, matrix_rate=0.005, vector_rate=0.002)
-    return model

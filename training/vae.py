@@ -11,7 +11,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, WanRMS
 from torch import Tensor, nn
 
 from gears_engine.mini.shapes import BACKGROUND
-from training.clips import Clips
+from training.clips import Clips, at_half_size
 from training.fit import Budget, fit, mixed_precision
 
 CHANNELS = 16
@@ -103,6 +103,10 @@ def reconstruction_loss(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
         latents = encode(vae, pixels)
         noise = LATENT_NOISE * latents.std((0, 2, 3, 4), keepdim=True) * torch.randn_like(latents)
         restored = decode(vae, latents + noise)
+    return picture_loss(restored, pixels)
+
+
+def picture_loss(restored: Tensor, pixels: Tensor) -> Tensor:
     error = restored - pixels
     # Nine pixels in ten are background, so a plain L1 loss is content with an empty frame.
     is_shape = (pixels.amax(1) > DARK + 0.2).float()
@@ -118,14 +122,14 @@ def reconstruction_loss(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def encode_random(vae: AutoencoderKLWan, count: int) -> tuple[Tensor, Tensor]:
+def encode_random(vae: AutoencoderKLWan, count: int, halved: bool = False) -> tuple[Tensor, Tensor]:
     """Raw latents and labels of about `count` new clips."""
     batch = 128 if vae.device.type == "cuda" else 4
     latents = []
     labels = []
     for _ in range(math.ceil(count / batch)):
         clips = Clips.random(batch, vae.device)
-        pixels = clips.draw()
+        pixels = at_half_size(clips.draw()) if halved else clips.draw()
         with whole_clips(vae), mixed_precision(vae.device):
             latents.append(encode(vae, pixels).contiguous())
         labels.append(clips.labels())
@@ -147,16 +151,14 @@ def measure_latents(vae: AutoencoderKLWan, count: int) -> None:
     vae.register_to_config(latents_mean=mean.tolist(), latents_std=std.tolist())
 
 
-def train_vae(budget: Budget, device: torch.device) -> AutoencoderKLWan:
-    vae = new_vae()
-    initialise(vae)
-    vae.to(device)
+def train_vae(vae: AutoencoderKLWan, budget: Budget) -> None:
+    device = vae.device
 
     def loss() -> Tensor:
-        pixels = Clips.random(budget.batch, device).draw()
-        return reconstruction_loss(vae, pixels)
+        full_size = Clips.random(budget.batch, device).draw()
+        half_size = at_half_size(Clips.random(budget.batch, device).draw())
+        return reconstruction_loss(vae, full_size) + 0.5 * reconstruction_loss(vae, half_size)
 
     with whole_clips(vae):
         fit(vae, loss, budget, matrix_rate=0.002, vector_rate=0.001)
     measure_latents(vae, MEASURED_BATCHES * budget.batch)
-    return vae

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gears_engine.core.types import Case, Scores
 from gears_engine.mini import PROMPTS, MiniDiagnoser, MiniReward, held_out
 from gears_engine.mini.vocabulary import MEANINGS, named
-from training import captions, flow, train_mini, vae
+from training import captions, distil, examples, flow, spectrum, train_mini, vae
 from training.clips import Clips, to_frames
 from training.evaluate import summary
 from training.fit import Muon
@@ -176,11 +176,49 @@ def test_muon_steps_along_the_orthogonalised_gradient(shape):
         assert (weight - exact).norm() < 0.3 * exact.norm()
 
 
+def test_a_given_first_frame_stays_clean_at_timestep_zero_and_costs_no_loss():
+    is_generated = torch.tensor([[0.0, 1, 1], [1, 1, 1]]).view(2, 1, 3, 1, 1)
+    batch = examples.Batch(torch.zeros(2, 16, 3, 2, 4), text=None, is_generated=is_generated)
+    level = torch.tensor([0.5, 0.25])
+    noisy = batch.noised(level, torch.ones_like(batch.clean))
+    assert noisy[:, 0, :, 0, 0].tolist() == [[0, 0.5, 0.5], [0.25] * 3]
+    assert batch.timesteps(level).tolist() == [[0, 0, 500, 500, 500, 500], [250] * 6]
+    assert batch.error(1 - is_generated.expand_as(noisy), batch.clean) == 0
+
+
+def test_the_distillations_target_follows_a_gaussian_models_exact_path(monkeypatch):
+    def spread(level):
+        """Of a noised latent, if clean ones have a spread of 1."""
+        return ((1 - level) ** 2 + level**2).sqrt().view(-1, 1, 1, 1, 1)
+
+    def exact_velocity(teacher, batch, x, level):
+        return x * (2 * level - 1).view(-1, 1, 1, 1, 1) / spread(level) ** 2
+
+    monkeypatch.setattr(distil, "predict", exact_velocity)
+    levels = torch.tensor(distil.LEVELS)
+    start, end = levels[:-1], levels[1:]
+    x = torch.ones(4, 1, 1, 1, 1)
+    batch = examples.Batch(x, text=torch.zeros(4, 1, 1), is_generated=x)
+    velocity = distil.mean_velocity(None, batch, batch.text[:1], x, start, end)
+    landed = x + (end - start).view(x.shape) * velocity
+    torch.testing.assert_close(landed, spread(end) / spread(start), rtol=0.02, atol=0)
+
+
+def test_the_fitted_power_law_is_that_of_the_latents():
+    cycles = torch.fft.fftfreq(16, d=1 / 16)
+    frequency = torch.hypot(cycles, cycles[:, None]).clamp_min(1)
+    noise = torch.randn(2000, 16, 16, generator=torch.Generator().manual_seed(0))
+    latents = torch.fft.ifft2(torch.fft.fft2(noise) * (7 * frequency**-2.5).sqrt()).real
+    assert spectrum.fit_power_law(latents) == pytest.approx((7, 2.5), rel=0.03)
+
+
 def test_training_writes_a_small_stock_pipeline(tmp_path, monkeypatch):
     monkeypatch.setattr(vae, "MEASURED_BATCHES", 1)
-    sizes = "--vae-steps 1 --vae-batch 1 --flow-steps 1 --flow-batch 2 --clips 2 --captions 1"
-    train_mini.main(["--out", str(tmp_path), "--device", "cpu", "--stages", "vae", "flow", *sizes.split()])
-    assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 15e6
+    stages = ["vae", "flow", "distil", "tiny"]
+    one_step_each = [f"--{stage}-{size}=1" for stage in stages for size in ("steps", "batch")]
+    few_examples = ["--clips=2", "--captions=1", "--pairs=2"]
+    train_mini.main([f"--out={tmp_path}", "--device=cpu", *one_step_each, *few_examples, "--stages", *stages])
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 24e6
     pipeline = WanPipeline.from_pretrained(tmp_path, dtype=torch.float32)
     stock = pipeline.encode_prompt([PROMPT, ""], do_classifier_free_guidance=False, max_sequence_length=512)[0]
     trained_on = captions.embed(captions.new_tokenizer(), pipeline.text_encoder, [PROMPT, ""])
