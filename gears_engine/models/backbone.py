@@ -7,8 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from gears_engine.core.pictures import Picture
 from gears_engine.core.types import Geometry
 from gears_engine.models.arithmetic import Arithmetic
+from gears_engine.models.block_stack import BlockStack
 from gears_kernels.ops import Ops
 
 
@@ -26,33 +28,43 @@ class DecodeMode(IntEnum):
 
 
 class Denoiser(Protocol):
-    """The transformer at one geometry.
+    """One expert's transformer at one geometry.
 
-    It has a fixed number of slots, which each hold one candidate's prompts. A pass names the slots
-    that it reads, so one CUDA graph serves any prompts.
+    It has a fixed number of slots, which each hold one candidate's prompts and image. A pass names
+    the slots that it reads, so one CUDA graph serves any prompts.
     """
 
     variants: Sequence[Hashable]
     """The forms that a pass can take. Candidates can share a pass if their variant is the same."""
 
-    def assign(self, slot: int, texts: Sequence[Any]) -> Hashable:
+    def assign(self, slot: int, texts: Sequence[Any], image: Tensor | None = None) -> Hashable:
         """Give `slot` one encoded prompt per guidance branch, the positive first. Returns its variant."""
 
-    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
+    def time_row(self, timestep: float, next_timestep: float) -> int:
+        """What stands for a step's timesteps in a pass. Ask anew for each step, and outside any CUDA graph."""
+
+    def __call__(self, latents: Tensor, time_rows: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
         """Run the first `branches` guidance branches, without waiting for the GPU.
 
-        `latents` is fp32 [candidates, size]. `timesteps` and `slots` hold a whole number for each
+        `latents` is fp32 [candidates, size]. `time_rows` and `slots` hold a whole number for each
         candidate. The prediction is [branches, candidates, size].
         """
 
 
 class Backbone(Protocol):
-    """A loaded video model: its text encoder, transformer and decoder."""
+    """A loaded video model: its text encoder, its decoder, and a transformer for each expert.
+
+    Of two experts, number 0 serves the high noise levels.
+    """
 
     device: torch.device
     dtype: torch.dtype
     ops: Ops
+    expert_count: int
+    stacks: Sequence[BlockStack]
+    """Each expert's blocks."""
     block_count: int
+    """Of one expert."""
     fps: float
     token_limit: int
     """The most tokens of a prompt that the model reads."""
@@ -67,22 +79,45 @@ class Backbone(Protocol):
     def text_rows(self, tokens: Sequence[int]) -> Tensor:
         """The text encoder's output, as [rows, width]."""
 
-    def project_text(self, rows: Tensor) -> Any:
-        """A prompt as a denoiser takes it, from the text encoder's output."""
+    def project_text(self, rows: Tensor, expert: int = 0) -> Any:
+        """A prompt as that expert's denoisers take it, from the text encoder's output."""
 
-    def encode(self, tokens: Sequence[int]) -> Any:
+    def encode(self, tokens: Sequence[int], expert: int = 0) -> Any:
         """`text_rows`, then `project_text`."""
+
+    def encode_image(self, picture: Picture, geometry: Geometry) -> Tensor:
+        """The first frame of a video of that geometry, as the denoisers of all experts take it."""
+
+    def pin_first_frame(self, latent: Tensor, image: Tensor) -> None:
+        """Put an encoded image into `latent`, [..., size], if the model keeps its first frame clean.
+
+        A denoiser does so for its own input. This is for a latent that is handed on or decoded.
+        """
 
     def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
         """Tokens, and values per token. Latents stay in this order, flattened, until they are decoded."""
 
-    def block_weights(self) -> Iterable[Tensor]:
+    def to_pixels(self, latent: Tensor, geometry: Geometry) -> Tensor:
+        """A flat latent as [frames, height, width, channels]."""
+
+    def to_patches(self, pixels: Tensor) -> Tensor:
+        """The inverse of `to_pixels`."""
+
+    def block_weights(self, expert: int = 0) -> Iterable[Tensor]:
         """The weights of all blocks, on the device, by which the precision guard knows a checkpoint."""
 
-    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
+    def set_arithmetic(self, arithmetic: Sequence[Arithmetic], expert: int = 0) -> None:
         """One per block, before any denoiser is made. Weights that become FP8 stay so."""
 
-    def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> Denoiser:
+    def denoiser(
+        self,
+        geometry: Geometry,
+        slots: int,
+        branches: int,
+        compiled: bool = True,
+        expert: int = 0,
+        has_image: bool = False,
+    ) -> Denoiser:
         """A new denoiser. With `compiled=False` it skips `torch.compile`, whatever the tuning says."""
 
     def decode(self, latent: Tensor, geometry: Geometry, decode_mode: DecodeMode = DecodeMode.FASTEST) -> Tensor:

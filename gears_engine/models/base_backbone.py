@@ -1,6 +1,6 @@
 """The part of the `Backbone` protocol that is the same for every family.
 
-It assumes a T5-like text encoder, a `BlockStack`, and tokens that are 2x2 patches of a latent frame.
+It assumes a T5-like text encoder, a `BlockStack` for each expert, and tokens that are 2x2 patches of a latent frame.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from gears_engine.core.pictures import Picture
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Geometry
 from gears_engine.models.arithmetic import Arithmetic
@@ -30,7 +31,10 @@ class BaseBackbone(ABC, Generic[Stack]):
     _decoder: Callable[[Tensor, DecodeMode], Tensor]
     """Makes frames from a latent, which it takes as [frames, height, width, channels]."""
 
-    def __init__(self, spec: ModelSpec, modules: Modules, transformer: Stack, tuning: Tuning) -> None:
+    def __init__(self, spec: ModelSpec, modules: Modules, stacks: Sequence[Stack], tuning: Tuning) -> None:
+        transformer = stacks[0]  # All experts have the same shapes.
+        self.stacks = stacks
+        self.expert_count = len(stacks)
         self.device = transformer.device
         self.dtype = transformer.dtype
         self.ops = transformer.ops
@@ -56,28 +60,42 @@ class BaseBackbone(ABC, Generic[Stack]):
         return self._text_encoder(inputs_embeds=embeddings).last_hidden_state[0]
 
     @abstractmethod
-    def project_text(self, rows: Tensor) -> Any:
+    def project_text(self, rows: Tensor, expert: int = 0) -> Any:
         """A prompt as the family's denoiser takes it."""
 
-    def encode(self, tokens: Sequence[int]) -> Any:
-        return self.project_text(self.text_rows(tokens))
+    def encode(self, tokens: Sequence[int], expert: int = 0) -> Any:
+        return self.project_text(self.text_rows(tokens), expert)
+
+    def encode_image(self, picture: Picture, geometry: Geometry) -> Tensor:
+        raise NotImplementedError(f"{self._spec.name} takes no image")
+
+    def pin_first_frame(self, latent: Tensor, image: Tensor) -> None:
+        if self._spec.keeps_first_frame_clean:
+            latent[..., : len(image)] = image
 
     def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
         tokens = math.prod(self._spec.grid(geometry))
         return tokens, self._transformer.values_per_patch
 
-    def block_weights(self) -> Iterator[Tensor]:
-        for block in self._transformer.each_block():
+    def block_weights(self, expert: int = 0) -> Iterator[Tensor]:
+        for block in self.stacks[expert].each_block():
             for field in block:
                 yield field.weight if isinstance(field, Layer) else field
 
-    def set_arithmetic(self, arithmetic: Sequence[Arithmetic]) -> None:
-        self._transformer.set_arithmetic(arithmetic)
+    def set_arithmetic(self, arithmetic: Sequence[Arithmetic], expert: int = 0) -> None:
+        self.stacks[expert].set_arithmetic(arithmetic)
 
     def decode(self, latent: Tensor, geometry: Geometry, decode_mode: DecodeMode = DecodeMode.FASTEST) -> Tensor:
+        return self._decoder(self.to_pixels(latent, geometry), decode_mode)
+
+    def to_pixels(self, latent: Tensor, geometry: Geometry) -> Tensor:
         frames, rows, columns = self._spec.grid(geometry)
         patches = latent.view(frames, rows, columns, PATCH_SIZE, PATCH_SIZE, -1)
         # To [frames, rows, y in patch, columns, x in patch, channels], which is the pixels' order.
         in_pixel_order = patches.transpose(2, 3)
-        pixels = in_pixel_order.reshape(frames, PATCH_SIZE * rows, PATCH_SIZE * columns, -1)
-        return self._decoder(pixels, decode_mode)
+        return in_pixel_order.reshape(frames, PATCH_SIZE * rows, PATCH_SIZE * columns, -1)
+
+    def to_patches(self, pixels: Tensor) -> Tensor:
+        frames, height, width, _ = pixels.shape
+        in_pixel_order = pixels.reshape(frames, height // PATCH_SIZE, PATCH_SIZE, width // PATCH_SIZE, PATCH_SIZE, -1)
+        return in_pixel_order.transpose(2, 3).flatten()

@@ -5,15 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from gears_engine.core.errors import InputError
+from gears_engine.core.pictures import Picture
 from gears_engine.core.settings import Settings
 from gears_engine.core.types import Diagnoser, Geometry
+from gears_engine.models.image_use import ImageUse, Size
 from gears_engine.weights.layouts import DIFFUSERS_LAYOUT, SCHEDULER_CONFIG, Layout
 from gears_engine.weights.stored_model import Networks
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +103,15 @@ class Companions:
     """A function of a video and its prompt that no search sees, for benchmarks of quality."""
 
 
+@dataclass(frozen=True)
+class HubLora:
+    """A LoRA that is published on the hub."""
+
+    repository: str
+    file: str
+    expert: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """One model of a family: where it is, its sizes and its defaults."""
@@ -111,6 +126,10 @@ class ModelSpec:
     """Whether it is a row of the catalog, and was not read from a folder's configs."""
     is_bundled: bool = False
     """Whether its weights are installed with the package."""
+    transformer_folder: str | None = None
+    """The subfolder of its transformer, if that is not the layout's usual one."""
+    loras: tuple[HubLora, ...] = ()
+    """Those that make it the model that it is. They are applied before the user's."""
 
     heads: int
     head_dim: int
@@ -119,6 +138,11 @@ class ModelSpec:
     control_layers: tuple[int, ...] = ()
     """The blocks after which a control block's hint is added."""
     text_tokens: int
+    latent_channels: int = 16
+    experts: int = 1
+    """Transformers of that size. Of two, the first serves the noise levels from the defaults' boundary up."""
+    image_use: ImageUse | None = None
+    """None for a model of text alone."""
 
     fps: float = 16
     pixel_stride: int = 16
@@ -165,6 +189,34 @@ class ModelSpec:
         nearest = " or ".join(str(valid) for valid in (below, below + stride) if valid > 0)
         rule = f"a multiple of {stride} plus {plus}" if plus else f"a multiple of {stride}"
         raise InputError(f"{name} must be {rule} for {self.name}, not {value}; use {nearest}")
+
+    @property
+    def takes_image(self) -> Literal["never", "optional", "required"]:
+        if self.image_use is None:
+            return "never"
+        return "required" if self.image_use.is_required else "optional"
+
+    @property
+    def keeps_first_frame_clean(self) -> bool:
+        return self.image_use is not None and self.image_use.stays_clean
+
+    def require_image_fits(self, has_image: bool) -> None:
+        """Refuse an item with an image that the model cannot use, or without one that it needs."""
+        if has_image and self.takes_image == "never":
+            raise InputError(f"{self.name} takes no image; wan2.2-5b and wan2.2-i2v-a14b start from one")
+        if not has_image and self.takes_image == "required":
+            raise InputError(f"{self.name} starts from an image; give one with --image or in an `image` column")
+
+    def size_for_image(self, width: int, height: int, usual_size: Size) -> Size:
+        """The size of video that has an image's shape, and about the area of `usual_size`."""
+        if self.image_use is None or self.image_use.size_rule is None:
+            return usual_size
+        return self.image_use.size_rule(Fraction(width, height), math.prod(usual_size), self.pixel_stride)
+
+    def first_frame(self, picture: Picture, geometry: Geometry) -> Image:
+        """`picture` as the model sees it."""
+        assert self.image_use is not None
+        return self.image_use.fit(picture.pil(), (geometry.width, geometry.height), self.pixel_stride)
 
     def with_negative_prompt(self, settings: Settings) -> Settings:
         """`settings` with the family's negative prompt, if they need one and have none."""

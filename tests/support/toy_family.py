@@ -108,7 +108,10 @@ class ToyDenoiser:
         self._stack = stack
         self._texts = torch.zeros(branches, slots, stack.width, dtype=stack.dtype, device=stack.device)
 
-    def assign(self, slot, texts):
+    def time_row(self, timestep, next_timestep):
+        return int(timestep)
+
+    def assign(self, slot, texts, image=None):
         for branch, text in enumerate(texts):
             self._texts[branch, slot] = text
 
@@ -131,17 +134,17 @@ class ToyBackbone(BaseBackbone):
     decode_modes = (DecodeMode.FASTEST,)
 
     def __init__(self, spec, modules, ops, tuning):
-        super().__init__(spec, modules, ToyStack(modules.transformer, ops), tuning)
+        super().__init__(spec, modules, [ToyStack(modules.transformer, ops)], tuning)
         self.slot_bytes = spec.width * self.dtype.itemsize
         self._vae = modules.vae
 
     def tokenize(self, prompt):
         return tuple(self._tokenizer(prompt).input_ids)
 
-    def project_text(self, rows):
+    def project_text(self, rows, expert=0):
         return apply_layer(self._transformer.text_in, rows.sum(0, keepdim=True).tanh())[0]
 
-    def denoiser(self, geometry, slots, branches, compiled=True):
+    def denoiser(self, geometry, slots, branches, compiled=True, expert=0, has_image=False):
         return ToyDenoiser(self._transformer, slots, branches)
 
     def _decoder(self, latent, decode_mode):

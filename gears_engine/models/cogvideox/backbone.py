@@ -23,7 +23,7 @@ class CogVideoXBackbone(BaseBackbone[Transformer]):
     decode_modes: Sequence[DecodeMode] = (DecodeMode.FASTEST, DecodeMode.HISTORY_ON_HOST)
 
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
-        super().__init__(spec, modules, Transformer(modules.transformer, ops), tuning)
+        super().__init__(spec, modules, [Transformer(modules.transformer, ops)], tuning)
         self._decoder = Decoder(modules.vae, self.dtype, ops)
         self.slot_bytes = self.token_limit * spec.width * self.dtype.itemsize
 
@@ -35,11 +35,19 @@ class CogVideoXBackbone(BaseBackbone[Transformer]):
         padding = [self._tokenizer.pad_token_id] * (self.token_limit - len(tokens))
         return super().text_rows([*tokens, *padding])
 
-    def project_text(self, rows: Tensor) -> Tensor:
+    def project_text(self, rows: Tensor, expert: int = 0) -> Tensor:
         """[token limit, width]: the text stream as it enters the first block."""
         return apply_layer(self._transformer.text_in, rows.to(self.dtype))
 
-    def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> CogVideoXDenoiser:
+    def denoiser(
+        self,
+        geometry: Geometry,
+        slots: int,
+        branches: int,
+        compiled: bool = True,
+        expert: int = 0,
+        has_image: bool = False,
+    ) -> CogVideoXDenoiser:
         return CogVideoXDenoiser(
             self._transformer,
             grid=self._spec.grid(geometry),

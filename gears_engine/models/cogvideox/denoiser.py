@@ -35,24 +35,28 @@ class CogVideoXDenoiser:
         if compiled:
             self._through_block = torch.compile(through_block, fullgraph=True, dynamic=False)
 
-    def assign(self, slot: int, texts: Sequence[Tensor]) -> None:
+    def assign(self, slot: int, texts: Sequence[Tensor], image: Tensor | None = None) -> None:
         for branch, text in enumerate(texts):
             self._prompts[branch, slot] = text
 
-    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
+    def time_row(self, timestep: float, next_timestep: float) -> int:
+        """Its schedule has whole timesteps only."""
+        return int(timestep)
+
+    def __call__(self, latents: Tensor, time_rows: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
         model = self._model
         video = for_each_branch(model.embed(latents) + self._positions, branches)
         # This is a copy, as it must be: the blocks change it in place.
         text = self._prompts[:branches].index_select(1, slots).flatten(0, 1)
         streams = Streams(Stream(video), Stream(text))
 
-        timesteps = for_each_branch(timesteps, branches)
-        time = model.block_time[timesteps]
+        time_rows = for_each_branch(time_rows, branches)
+        time = model.block_time[time_rows]
         for arithmetic, block in zip(model.arithmetic, model.each_block(), strict=True):
             streams = self._through_block(arithmetic, block, streams, time, model.eps)
 
         # Two LayerNorms follow each other, and only the second is modulated.
-        scale, shift = model.output_time[timesteps].unbind(1)
+        scale, shift = model.output_time[time_rows].unbind(1)
         normed = self._in_16_bits.norm(streams.video, model.final_norm[WEIGHT], model.final_norm[BIAS], model.eps)
         normed = self._in_16_bits.norm(Stream(normed.values), scale, shift, model.eps)
         prediction = apply_layer(model.patch_out, normed.values)

@@ -1,12 +1,15 @@
-"""Wan2.1, with or without VACE's control blocks, as the runtime sees it."""
+"""Wan2.1, Wan2.2 and the models built on them, as the runtime sees it."""
 
 import html
 from collections.abc import Sequence
 from dataclasses import replace
 
 import ftfy
+import numpy as np
+import torch
 from torch import Tensor
 
+from gears_engine.core.pictures import Picture
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Geometry
 from gears_engine.models.backbone import DecodeMode
@@ -14,10 +17,12 @@ from gears_engine.models.base_backbone import BaseBackbone
 from gears_engine.models.spec import ModelSpec
 from gears_engine.models.wan.control import BlankControl
 from gears_engine.models.wan.denoiser import WanDenoiser
+from gears_engine.models.wan.image_input import CleanFirstFrame, ConditionChannels, NoImage, condition_of
 from gears_engine.models.wan.text import Text, project_text
 from gears_engine.models.wan.transformer import Transformer
 from gears_engine.models.wan.vae import Decoder
 from gears_engine.weights.checkpoint import Modules
+from gears_engine.weights.transfer import upload
 from gears_kernels.ops import Ops
 
 
@@ -26,9 +31,11 @@ class WanBackbone(BaseBackbone[Transformer]):
     decode_modes: Sequence[DecodeMode] = tuple(DecodeMode)
 
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
-        super().__init__(spec, modules, Transformer(modules.transformer, ops), tuning)
+        experts = [modules.transformer, getattr(modules, "transformer_2", None)][: spec.experts]
+        super().__init__(spec, modules, [Transformer(expert, ops) for expert in experts], tuning)
         self._control = BlankControl(modules.transformer, modules.vae) if self._transformer.hints else None
         self._decoder = Decoder(modules.vae, self.dtype, ops)
+        self._vae = modules.vae if spec.image_use else None
         # Every block stores a key and a value for each token of a prompt.
         bytes_per_token = 2 * spec.width * self.dtype.itemsize
         self.slot_bytes = spec.blocks * self.token_limit * bytes_per_token
@@ -36,20 +43,54 @@ class WanBackbone(BaseBackbone[Transformer]):
     def tokenize(self, prompt: str) -> tuple[int, ...]:
         return tuple(self._tokenizer(_cleaned(prompt), verbose=False).input_ids)
 
-    def project_text(self, rows: Tensor) -> Text:
+    def project_text(self, rows: Tensor, expert: int = 0) -> Text:
         """One prompt at a time and unpadded, so that no prompt can affect another."""
-        return project_text(self._transformer, rows, self.token_limit, self._tuning)
+        return project_text(self.stacks[expert], rows, self.token_limit, self._tuning)
 
-    def denoiser(self, geometry: Geometry, slots: int, branches: int, compiled: bool = True) -> WanDenoiser:
+    def encode_image(self, picture: Picture, geometry: Geometry) -> Tensor:
+        pixels = np.array(self._spec.first_frame(picture, geometry))
+        frame = upload(pixels, torch.uint8, self.device)[None] / 127.5 - 1
+        if self._spec.keeps_first_frame_clean:
+            return self.to_patches(self._encoder(frame))
+        # The frames to come are grey, and the encoder remembers the image, so their latents are not zero.
+        clip = frame.new_zeros(geometry.frames, *frame.shape[1:])
+        clip[0] = frame[0]
+        return self.to_patches(condition_of(self._encoder(clip))).to(self.dtype)
+
+    def _encoder(self, clip: Tensor) -> Tensor:
+        vae = self._vae
+        video = clip.movedim(-1, 0)[None]
+        latent = vae.encode(video).latent_dist.mode()[0].movedim(0, -1)
+        return (latent - latent.new_tensor(vae.config.latents_mean)) / latent.new_tensor(vae.config.latents_std)
+
+    def denoiser(
+        self,
+        geometry: Geometry,
+        slots: int,
+        branches: int,
+        compiled: bool = True,
+        expert: int = 0,
+        has_image: bool = False,
+    ) -> WanDenoiser:
+        model = self.stacks[expert]
+        grid = self._spec.grid(geometry)
         return WanDenoiser(
-            self._transformer,
+            model,
             tuning=self._tuning if compiled else replace(self._tuning, compile=False),
-            grid=self._spec.grid(geometry),
+            grid=grid,
             token_limit=self.token_limit,
             slots=slots,
             branches=branches,
             control=self._control.tokens(geometry) if self._control else None,
+            image_input=self._image_input(model, grid, slots, has_image),
         )
+
+    def _image_input(self, model: Transformer, grid: tuple[int, int, int], slots: int, has_image: bool) -> NoImage:
+        if model.input_values > model.values_per_patch:
+            return ConditionChannels(model, grid, slots)
+        if has_image:
+            return CleanFirstFrame(model, grid, slots)
+        return NoImage()
 
 
 def _cleaned(prompt: str) -> str:

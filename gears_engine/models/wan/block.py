@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gears_engine.models.arithmetic import Arithmetic, Projection, Prompts, Stream
+from gears_engine.models.wan import modulated
 from gears_engine.models.wan.transformer import Block
 
 # The rows of `Block.modulation` and of the time embedding. Each part has a shift, a scale and a gate.
@@ -35,13 +36,13 @@ def before_text(
 ) -> Projection:
     """Add the self-attention to `stream.x` in place, and return the cross-attention's query.
 
-    `time` is the time embedding, [rows, 6, width].
+    `time` is the time embedding, [rows, 6, width] or [rows, frames, 6, width].
     """
-    modulation = block.modulation[_SELF_ATTENTION] + time[:, _SELF_ATTENTION]
-    shift, scale, gate = modulation.unbind(1)
-    tokens = arithmetic.norm(stream, scale, shift, eps)
+    modulation = block.modulation[_SELF_ATTENTION] + time[..., _SELF_ATTENTION, :]
+    shift, scale, gate = modulation.unbind(-2)
+    tokens = modulated.norm(arithmetic, stream, scale, shift, eps)
     tokens = arithmetic.attend(tokens, block.qkv, block.qk_norm, rope, eps)
-    stream = arithmetic.add_linear(stream.x, gate, tokens, block.attention_out)
+    stream = modulated.add_linear(arithmetic, stream.x, gate, tokens, block.attention_out)
 
     tokens = arithmetic.norm(stream, block.text_norm[_WEIGHT], block.text_norm[_BIAS], eps)
     return arithmetic.linear(tokens, block.text_query, norm_parts=1)
@@ -51,11 +52,11 @@ def from_text(
     arithmetic: Arithmetic, block: Block, x: Tensor, query: Projection, time: Tensor, text: BlockText, eps: float
 ) -> Stream:
     """Add the cross-attention and the feed-forward to `x`."""
-    modulation = block.modulation[_FEED_FORWARD] + time[:, _FEED_FORWARD]
-    shift, scale, gate = modulation.unbind(1)
+    modulation = block.modulation[_FEED_FORWARD] + time[..., _FEED_FORWARD, :]
+    shift, scale, gate = modulation.unbind(-2)
 
     folded_values = text.folded_values[text.folded_slots]
     stream = arithmetic.add_text(x, query, text.prompts, folded_values, block.text_out, eps)
 
-    tokens = arithmetic.norm(stream, scale, shift, eps)
-    return arithmetic.add_feed_forward(x, gate, tokens, block.up, block.down)
+    tokens = modulated.norm(arithmetic, stream, scale, shift, eps)
+    return modulated.add_feed_forward(arithmetic, x, gate, tokens, block.up, block.down)

@@ -1,4 +1,4 @@
-"""The Wan forward pass over a batch of candidates, each with its own prompts and timestep.
+"""The Wan forward pass over a batch of candidates, each with its own prompts, image and timestep.
 
 Rows are ordered by guidance branch, then by candidate.
 """
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from gears_engine.core.tuning import Tuning
 from gears_engine.models.arithmetic import Arithmetic, Projection, Stream, Tokens, apply_layer, for_each_branch
+from gears_engine.models.wan import modulated
 from gears_engine.models.wan.block import BlockText, before_text, from_text
+from gears_engine.models.wan.image_input import NoImage
 from gears_engine.models.wan.prompt_store import PromptStore
 from gears_engine.models.wan.text import Text
 from gears_engine.models.wan.transformer import Transformer
@@ -28,12 +30,14 @@ class WanDenoiser:
         slots: int,
         branches: int,
         control: Tensor | None,
+        image_input: NoImage,
     ) -> None:
         """`control` is VACE's control input, [1, tokens, width]."""
         can_fold = tuning.fold_values and tuning.fold_padding
         self.variants: Sequence[Hashable] = (False, True) if can_fold else (False,)
         self._model = model
         self._control = control
+        self._image_input = image_input
         self._share_first_block = tuning.share_first_block
         self._rope = model.rope(grid)
         self._prompts = PromptStore(model, token_limit, slots, branches)
@@ -45,21 +49,27 @@ class WanDenoiser:
             self._before_text = torch.compile(before_text, fullgraph=True)
             self._from_text = torch.compile(from_text, fullgraph=True)
 
-    def assign(self, slot: int, texts: Sequence[Text]) -> bool:
+    def assign(self, slot: int, texts: Sequence[Text], image: Tensor | None = None) -> bool:
         self._prompts.put(slot, texts)
+        if image is not None:
+            self._image_input.put(slot, image)
         positive = texts[0]
         return positive.folded_values is not None
 
-    def __call__(self, latents: Tensor, timesteps: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
+    def time_row(self, timestep: float, next_timestep: float) -> int:
+        return self._model.time.row(timestep, next_timestep)
+
+    def __call__(self, latents: Tensor, time_rows: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:
         model = self._model
         entry_of_row = self._prompts.entries(slots, branches)
         folded_rows = len(slots) if variant else 0
         folded_slots = slots[:folded_rows].clone()
 
-        x = model.embed(latents)
+        x = model.embed(self._image_input.with_image(latents, slots))
         if not self._share_first_block:
             x = for_each_branch(x, branches)
-        time = model.block_time[for_each_branch(timesteps, branches)]
+        time_rows = for_each_branch(self._image_input.time_rows(time_rows), branches)
+        time = model.time.for_blocks[time_rows]
         texts = self._prompts.for_each_block(entry_of_row, folded_slots)
 
         # VACE's control stream runs through blocks of its own, and adds hints to the main stream.
@@ -72,8 +82,8 @@ class WanDenoiser:
                 control = self._through_block(hint.control_block, Stream(control), time, texts, branches).add_up()
                 stream = self._in_16_bits.add_by_rows(stream.add_up(), [(Tokens(control), hint.layer)])
 
-        shift, scale = model.output_time[for_each_branch(timesteps, branches)].unbind(1)
-        normed = self._in_16_bits.norm(stream, scale, shift, model.eps)
+        shift, scale = model.time.for_output[time_rows].unbind(-2)
+        normed = modulated.norm(self._in_16_bits, stream, scale, shift, model.eps)
         prediction = apply_layer(model.patch_out, normed.values)
         return prediction.view(branches, len(latents), -1)
 

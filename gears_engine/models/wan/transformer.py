@@ -3,17 +3,15 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gears_engine.models.arithmetic import layer_of
+from gears_engine.models.arithmetic import apply_layer, layer_of
 from gears_engine.models.block_stack import BlockStack
+from gears_engine.models.wan.time_table import TimeTable
 from gears_kernels.attention import query_gain
 from gears_kernels.linear import Layer
 from gears_kernels.ops import Ops
 
-_TIMESTEPS = 1001
-"""From 0 to 1000, which is pure noise."""
 _ROPE_BASE = 10000.0
 
 _BLOCK_MODULATION = ("shift", "scale", "gate", "shift", "scale", "gate")
@@ -75,17 +73,13 @@ class Transformer(BlockStack):
         self.text_in = layer_of(embedder.text_embedder.linear_1)
         self.text_mid = layer_of(embedder.text_embedder.linear_2)
 
-        # Timesteps are whole numbers, so tables replace the time embedding. That also keeps its
-        # rounding independent of the batch.
-        sinusoids = embedder.timesteps_proj(torch.arange(_TIMESTEPS, device=self.device))
-        time = embedder.time_embedder(sinusoids).detach()
-        weight = embedder.time_proj.weight.data.float()
-        bias = embedder.time_proj.bias.data.float()
-        block_time = F.linear(F.silu(time), weight, bias)
-        self.block_time = block_time.unflatten(1, (len(_BLOCK_MODULATION), -1))
-        """[timestep, 6, width], which every block adds to its own modulation."""
-        self.output_time = _modulation(module.scale_shift_table, _OUTPUT_MODULATION) + time[:, None]
-        """[timestep, shift or scale, width], for the last norm."""
+        self.time = TimeTable(module, _modulation(module.scale_shift_table, _OUTPUT_MODULATION))
+        self.input_values = self.patch_in.weight.shape[1]
+        """Per token. There are more than come out if an image's channels join the latent's."""
+
+    def embed(self, latents: Tensor) -> Tensor:
+        patches = latents.unflatten(1, (-1, self.input_values))
+        return apply_layer(self.patch_in, patches.to(self.dtype))
 
     def _block(self, block: Any) -> Block:
         video = block.attn1
@@ -124,7 +118,7 @@ class Transformer(BlockStack):
 
         angles = torch.cat(angles_by_axis, 1)
         table = torch.stack((angles.cos(), angles.sin()), -1).flatten(1)
-        return table.to(self.block_time)  # In fp32, on the device.
+        return table.to(self.device, torch.float32)
 
 
 def _modulation(table: Tensor, row_names: tuple[str, ...]) -> Tensor:
