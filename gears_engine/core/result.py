@@ -23,6 +23,12 @@ class Cost:
     mllm_calls: int = 0
     mllm_input_tokens: int = 0
     mllm_output_tokens: int = 0
+    small_nfe: int = 0
+    """Those of `nfe` that progressive drafts took at half size."""
+    preview_decodes: int = 0
+    """Those of `decodes` that the tiny decoder made."""
+    unused_mllm_calls: int = 0
+    """Those of `mllm_calls` that were made ahead of time, and then not needed."""
 
 
 @dataclass(frozen=True)
