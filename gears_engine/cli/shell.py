@@ -13,6 +13,7 @@ from types import ModuleType
 
 from gears_engine.cli import process
 from gears_engine.core.errors import GearsError, InputError
+from gears_engine.core.stages import stage
 
 FAILED = 1
 BAD_INPUT = 2
@@ -68,7 +69,8 @@ def run(parser: argparse.ArgumentParser, package: ModuleType, argv: Sequence[str
         if owns_process:
             process.take_over(status_after_signal=INTERRUPTED)
         try:
-            return commands[arguments.command].run(arguments) or 0
+            with stage("the whole command"):
+                return commands[arguments.command].run(arguments) or 0
         except KeyboardInterrupt:
             say(f"{parser.prog}: stopped")
             status = INTERRUPTED
@@ -101,7 +103,7 @@ def _add_commands(parser: argparse.ArgumentParser, package: ModuleType) -> dict[
 def _showing_log_messages() -> Iterator[None]:
     logger = logging.getLogger("gears_engine")
     handler = _Messages()
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG if os.environ.get("GEARS_DEBUG") else logging.INFO)
     logger.addHandler(handler)
     try:
         yield

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -40,6 +41,10 @@ class Session:
     """What it runs on and with, as JSON values."""
     resources: ExitStack
     """Closing it stops the device, then the searches, then the diagnoser and the loop."""
+    ready: Future[None]
+    """Done once the reward and the diagnoser have loaded too. Only then is `environment` complete."""
+    size_is_given: bool = False
+    """Whether the user chose the size. If not, an item's image decides its shape."""
 
 
 def open_session(choices: Choices) -> Session:
@@ -58,7 +63,8 @@ def open_session(choices: Choices) -> Session:
             loop = resources.enter_context(_search_loop(plan.diagnoser))
             fetched = fetch_all(plan)
         models = load_models(plan, fetched)
-        return _warm_session(plan.spec, plan.settings, models, plan.diagnoser, loop, resources)
+        session = _warm_session(plan.spec, plan.settings, models, plan.diagnoser, loop, resources)
+        return replace(session, size_is_given=choices.changes.get("size") is not None)
 
 
 def open_session_on(models: Models, spec: ModelSpec, settings: Settings, diagnoser: Diagnoser | None) -> Session:
@@ -111,6 +117,8 @@ def _warm_session(
     environment = _environment(models, diagnoser, full_settings, uses_graphs=uses_graphs)
     planner = SearchPlanner(spec, spec.with_negative_prompt(settings), diagnoser, pace)
     planner.announce(planner.estimate(full_settings))
+    ready: Future[None] = Future()
+    ready.set_result(None)
     return Session(
         spec=spec,
         settings=full_settings,
@@ -119,6 +127,7 @@ def _warm_session(
         planner=planner,
         environment=environment,
         resources=resources.pop_all(),
+        ready=ready,
     )
 
 
