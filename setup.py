@@ -16,8 +16,8 @@ setup(
         "gears_bench": "bench/gears_bench",
     },
     package_data={
-        "": ["py.typed", "*.html", "configs/*/*.json"],
-        "gears_engine.mini": ["weights/*.json", "weights/*/*"],
+        "": ["py.typed", "*.html", "*.css", "*.js", "configs/*/*.json"],
+        "gears_engine.mini": ["weights/*.json", "weights/*.safetensors", "weights/*/*"],
         "gears_kernels.csrc": ["*.cu", "*.cuh"],
     },
 )
