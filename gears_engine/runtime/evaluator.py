@@ -1,18 +1,17 @@
 """Launches decodes and rewards between steps, and delivers results when the device is done."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from gears_engine.core.scoring import Answer
 from gears_engine.core.types import Frames, Reward
-from gears_engine.core.work import BatchKey, Decoded, Evaluation
+from gears_engine.core.work import Decoded, Evaluation
 from gears_engine.models.backbone import Backbone
-from gears_engine.runtime import plugins
+from gears_engine.runtime.answers import PendingAnswer, launch_reward
 from gears_engine.runtime.decoder import Decoder
-from gears_engine.runtime.lanes import Lanes
 from gears_engine.runtime.timeline import Timeline
 from gears_engine.runtime.worker import resolve
 from gears_engine.weights.transfer import download, upload
@@ -26,9 +25,10 @@ class _Download:
     finite: Tensor
     note: str | None
     dtype: torch.dtype
+    preview_refusal: str | None
 
     def read(self) -> Decoded:
-        return Decoded(self.frames.numpy(), fault=self._fault(), note=self.note)
+        return Decoded(self.frames.numpy(), fault=self._fault(), note=self.note, preview_refusal=self.preview_refusal)
 
     def _fault(self) -> str | None:
         latent_is_finite, frames_are_finite = self.finite.tolist()
@@ -45,29 +45,21 @@ class Evaluator:
     video there through the next step, or the weights after the engine has closed.
     """
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        reward: Reward,
-        lanes: Lanes,
-        timeline: Timeline,
-    ) -> None:
+    def __init__(self, backbone: Backbone, reward: Reward, timeline: Timeline) -> None:
         self._backbone = backbone
         self._reward = reward
-        self._lanes = lanes
         self._timeline = timeline
 
-    def decode(self, state: Tensor, key: BatchKey, future: Future[Decoded]) -> None:
+    def decode(self, decoder: Decoder, state: Tensor, preview: bool, future: Future[Decoded]) -> None:
         def deliver() -> None:
             resolve(future, video.read())
 
-        lane = self._lanes.get(key)
         with self._timeline.stage("decode", then=deliver):
-            _, video = self._launch_decode(lane.decoder, state)
+            _, video = self._launch_decode(decoder, state, preview)
 
-    def score(self, frames: Frames, prompt: str, future: Future[Sequence[float]]) -> None:
+    def score(self, frames: Frames, prompt: str, future: Future[Answer]) -> None:
         def deliver() -> None:
-            resolve(future, scores.tolist())
+            resolve(future, scores.read())
 
         with self._timeline.stage("score", then=deliver):
             # A copy, because torch cannot read an array that is reversed or read-only.
@@ -76,23 +68,23 @@ class Evaluator:
 
     def evaluate(
         self,
+        decoder: Decoder,
         state: Tensor,
-        key: BatchKey,
         prompt: str,
+        preview: bool,
         future: Future[Evaluation],
     ) -> None:
         """One job, so that no step comes between the two and the frames are freed at its end."""
 
         def deliver() -> None:
-            resolve(future, Evaluation(video.read(), scores.tolist()))
+            resolve(future, Evaluation(video.read(), scores.read()))
 
-        lane = self._lanes.get(key)
         with self._timeline.stage("decode"):
-            device_frames, video = self._launch_decode(lane.decoder, state)
+            device_frames, video = self._launch_decode(decoder, state, preview)
         with self._timeline.stage("score", then=deliver):
             scores = self._launch_reward(device_frames, prompt)
 
-    def _launch_decode(self, decoder: Decoder, state: Tensor) -> tuple[Tensor, _Download]:
+    def _launch_decode(self, decoder: Decoder, state: Tensor, preview: bool) -> tuple[Tensor, _Download]:
         """The frames on the device, and their copy for the host."""
         mode_before = decoder.mode
         frames, finite = decoder.decode(state)
@@ -102,10 +94,9 @@ class Evaluator:
             finite=download(finite),
             note=note,
             dtype=self._backbone.dtype,
+            preview_refusal="this model has no tiny decoder" if preview else None,
         )
         return frames, video
 
-    def _launch_reward(self, device_frames: Tensor, prompt: str) -> Tensor:
-        """The scores' copy for the host."""
-        scores = plugins.score(self._reward, device_frames, prompt, self._backbone.fps)
-        return download(scores)
+    def _launch_reward(self, device_frames: Tensor, prompt: str) -> PendingAnswer:
+        return launch_reward(self._reward, device_frames, prompt, self._backbone.fps)

@@ -57,7 +57,7 @@ class DeviceExecutor(ManagedExecutor):
         self._prompts = PromptCache(backbone, timeline)
         self._lanes = Lanes(backbone, tuning, timeline)
         self._stepper = Stepper(self.worker, self._lanes, self._prompts, self._events)
-        self._evaluator = Evaluator(backbone, reward, self._lanes, timeline)
+        self._evaluator = Evaluator(backbone, reward, timeline)
 
     @property
     def thread(self) -> Thread:
@@ -116,14 +116,14 @@ class DeviceExecutor(ManagedExecutor):
 
         return await asyncio.wrap_future(self.worker.call(restore))
 
-    async def decode(self, state: Tensor, batch_key: BatchKey) -> Decoded:
-        return await self._launch(self._evaluator.decode, state, batch_key)
+    async def decode(self, state: Tensor, batch_key: BatchKey, preview: bool = False) -> Decoded:
+        return await self._launch(self._with_decoder, self._evaluator.decode, batch_key, state, preview)
 
     async def score(self, frames: Frames, prompt: str) -> Sequence[float]:
         return await self._launch(self._evaluator.score, frames, prompt)
 
-    async def evaluate(self, state: Tensor, batch_key: BatchKey, prompt: str) -> Evaluation:
-        return await self._launch(self._evaluator.evaluate, state, batch_key, prompt)
+    async def evaluate(self, state: Tensor, batch_key: BatchKey, prompt: str, preview: bool = False) -> Evaluation:
+        return await self._launch(self._with_decoder, self._evaluator.evaluate, batch_key, state, prompt, preview)
 
     async def diagnose(self, case: Case) -> Diagnosis:
         with self._nvtx_range("diagnose"):
@@ -133,6 +133,9 @@ class DeviceExecutor(ManagedExecutor):
         assert self._diagnoser
         with self._nvtx_range("expand"):
             return await plugins.expand(self._diagnoser, prompt, seed)
+
+    def _with_decoder(self, job: Callable[..., None], batch_key: BatchKey, *arguments: object, future: Any) -> None:
+        job(self._lanes.get(batch_key).decoder, *arguments, future=future)
 
     def _launch(self, job: Callable[..., None], *arguments: object) -> Awaitable[Any]:
         """Run `job` on the worker. It is given a future to settle once the device is done.

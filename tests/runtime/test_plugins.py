@@ -105,7 +105,7 @@ def test_a_plugin_that_runs_out_of_memory_says_so(engine, plugins, where):
 
 @pytest.mark.parametrize("where", PLACES)
 def test_an_answer_of_the_wrong_type_is_named(engine, plugins, where):
-    for answer in (None, "sharper", {"vq": 1}, ["1", "2", "3"], Diagnosis(5), Diagnosis("ok", input_tokens=None)):
+    for answer in (None, "sharper", {"vq": "a"}, ["1", "2", "3"], Diagnosis(5), Diagnosis("ok", input_tokens=None)):
         plugins.where, plugins.act = where, lambda answer=answer: answer
         with pytest.raises(GearsError, match=r"must return|Diagnosis holds"):
             engine.generate("odd")
