@@ -6,41 +6,96 @@ A name is plain text, so a Ray worker resolves it just as the driver does. Impor
 import os
 from pathlib import Path
 
-from gears_engine.core.types import Reward
-from gears_engine.rewards.ready_made import ReadyMade, mini_reward
-from gears_engine.rewards.source import FetchedReward, RewardSource
+from gears_engine.core.plugins import is_reference
+from gears_engine.rewards.checkpoint import CheckpointSource, holds_videoalign
+from gears_engine.rewards.choice import OneReward, RewardChoice, weighted_rewards
+from gears_engine.rewards.clip import SIGLIP, ClipSource
+from gears_engine.rewards.combination import CombinedSource
+from gears_engine.rewards.own import ObjectSource, PluginSource
+from gears_engine.rewards.ready_made import MiniSource
+from gears_engine.rewards.source import FetchedReward, Identity, RewardSource
+from gears_engine.rewards.videoalign import VideoAlignSource
 
-__all__ = ["FetchedReward", "RewardSource", "is_built_in", "resolve_reward"]
+__all__ = [
+    "HELP",
+    "FetchedReward",
+    "RewardChoice",
+    "RewardSource",
+    "check_choice",
+    "identity_on_disk",
+    "plugin_references",
+    "recorded_name",
+    "resolve_reward",
+]
 
-_BUILT_IN = {"mini": mini_reward}
-
-
-def is_built_in(reward: object) -> bool:
-    """Whether `reward` names one that comes with the engine. Such a name is never read as a path."""
-    return isinstance(reward, str) and reward in _BUILT_IN
+HELP = (
+    "videoalign, siglip, mini, a folder, a hub id or your own MODULE:NAME; "
+    "repeat it to combine several, and give one the weight 0 to only record it"
+)
 
 
 def resolve_reward(
-    reward: Reward | str | os.PathLike[str] | None,
+    reward: RewardChoice | None,
     *,
     template: str | os.PathLike[str] | None = None,
     default: str | None = None,
 ) -> RewardSource:
-    """Say what kind of reward this is, without reading or downloading anything.
+    """Say what kind of reward this is, without importing or downloading anything.
 
-    `reward` is a built-in name, a VideoAlign folder or hub id, or an object with a `score` method. Without one the
-    model's `default` is used, and without that the published VideoAlign. Only VideoAlign reads `template`.
+    Without a `reward` the model's `default` is used, and without that the published VideoAlign.
+    Only VideoAlign reads `template`.
     """
     if reward is None:
-        reward = default
-    if isinstance(reward, str) and is_built_in(reward):
-        return _BUILT_IN[reward]()
-    if reward is not None and not isinstance(reward, str | os.PathLike):
-        return ReadyMade(reward)
-
-    from gears_engine.rewards.videoalign import VideoAlignSource
-
+        reward = default or "videoalign"
     template_file = Path(template) if template else None
+    parts = [(_source(each, template_file), weight) for each, weight in weighted_rewards(reward)]
+    first_source, first_weight = parts[0]
+    if len(parts) == 1 and first_weight == 1:
+        return first_source
+    return CombinedSource.of(parts)
+
+
+def check_choice(reward: RewardChoice | None) -> None:
+    """Refuse a choice of the wrong type, or with weights that cannot steer a search."""
+    resolve_reward(reward)
+
+
+def recorded_name(reward: RewardChoice | None) -> str | None:
+    """What a run's settings call this choice."""
+    return None if reward is None else resolve_reward(reward).name
+
+
+def identity_on_disk(reward: RewardChoice | None) -> Identity:
+    """As much of its identity as needs no download. This imports a user's own code."""
+    return {} if reward is None else resolve_reward(reward).known_identity()
+
+
+def plugin_references(reward: RewardChoice | None) -> list[str]:
+    """Each `MODULE:NAME` in this choice."""
     if reward is None:
-        return VideoAlignSource(template=template_file)
-    return VideoAlignSource(os.fspath(reward), template_file)
+        return []
+    sources = [_source(each, template=None) for each, _ in weighted_rewards(reward)]
+    return [source.reference for source in sources if isinstance(source, PluginSource)]
+
+
+def _source(reward: OneReward, template: Path | None) -> RewardSource:
+    if isinstance(reward, os.PathLike):
+        return CheckpointSource(os.fspath(reward), template)
+    if not isinstance(reward, str):
+        return ObjectSource(reward)
+    if reward == "mini":
+        return MiniSource()
+    # A checkpoint may have any name. Other folders, such as a run's, do not hide a built-in reward.
+    if holds_videoalign(reward):
+        return CheckpointSource(reward, template)
+    if reward == "videoalign":
+        return VideoAlignSource(template=template)
+    if reward == "siglip":
+        return ClipSource(SIGLIP)
+    if is_reference(reward):
+        return PluginSource(reward)
+    return CheckpointSource(reward, template)
+
+
+def is_built_in(reward: object) -> bool:
+    return reward in ("mini", "siglip")

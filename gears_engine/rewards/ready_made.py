@@ -1,11 +1,12 @@
-"""Rewards that have nothing to fetch or load: a user's own object, and mini's measures."""
+"""Rewards that have no weights to fetch, such as mini's measures."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Self
 
 from gears_engine.core.types import Reward
+from gears_engine.rewards.source import Identity
 
 if TYPE_CHECKING:
     import torch
@@ -13,15 +14,19 @@ if TYPE_CHECKING:
     from gears_engine.weights.hub import Listing
 
 
-@dataclass(frozen=True)
-class ReadyMade:
+class ReadyMade(ABC):
     """It has no files, so it is both a `RewardSource` and its own `FetchedReward`."""
 
-    reward: Reward
-    scale: str = "the reward's own"
-
+    scale = "the reward's own"
+    reads_template = False
     repository = None
     location = None
+
+    @abstractmethod
+    def load(self, device: torch.device, dtype: torch.dtype, *, on_host: bool) -> Reward: ...
+
+    def known_identity(self) -> Identity:
+        return {}
 
     def list_files(self) -> None:
         return None
@@ -32,20 +37,22 @@ class ReadyMade:
     def host_bytes(self, files: Listing | None, dtype: torch.dtype) -> float:
         return 0
 
-    def fetch(self) -> ReadyMade:
+    def fetch(self) -> Self:
         return self
 
-    def identity(self) -> dict[str, str | None]:
-        return {}
-
-    def load(self, device: torch.device, dtype: torch.dtype, *, on_host: bool) -> Reward:
-        return self.reward
+    def identity(self) -> Identity:
+        return self.known_identity()
 
     def load_alone(self, device: torch.device, dtype: torch.dtype) -> tuple[Reward, str]:
-        return self.reward, self.scale
+        return self.load(device, dtype, on_host=False), self.scale
 
 
-def mini_reward() -> ReadyMade:
-    from gears_engine.mini import MiniReward
+class MiniSource(ReadyMade):
+    name = "mini"
+    label = "mini"
+    scale = "mini's measures, each from 0 to 1"
 
-    return ReadyMade(MiniReward(), scale="mini's measures, each from 0 to 1")
+    def load(self, device: torch.device, dtype: torch.dtype, *, on_host: bool) -> Reward:
+        from gears_engine.mini import MiniReward
+
+        return MiniReward()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+import hashlib
+import json
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from gears_engine.core.types import Reward
 
@@ -13,13 +15,36 @@ if TYPE_CHECKING:
 
     from gears_engine.weights.hub import Listing
 
+Identity: TypeAlias = dict[str, str | None]
+"""What a run knows a reward by: a hub `revision` or else a `fingerprint`. It may have neither."""
+
+
+def digest_of(value: Any) -> str:
+    """A fingerprint of JSON values."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
 
 class RewardSource(Protocol):
     """A reward of which nothing has been read yet."""
 
     @property
+    def name(self) -> str:
+        """What a run's settings call it."""
+
+    @property
+    def label(self) -> str:
+        """The name of its score when it is one of several."""
+
+    @property
+    def reads_template(self) -> bool:
+        """Whether `--reward-template` has any effect on it."""
+
+    @property
     def repository(self) -> str | None:
         """The folder or hub id that holds its weights, or None if it has no files."""
+
+    def known_identity(self) -> Identity:
+        """As much of the fetched reward's `identity` as needs no download."""
 
     def list_files(self) -> Listing | None:
         """The sizes of its files, without downloading them. None if it has none, or if the hub does not answer."""
@@ -44,8 +69,8 @@ class FetchedReward(Protocol):
     def location(self) -> Path | None:
         """Where its weights are, or None if it has no files."""
 
-    def identity(self) -> dict[str, str | None]:
-        """What a run records of its files: a `revision` and, if that is None, a `fingerprint`."""
+    def identity(self) -> Identity:
+        """What a run records of its files or its code."""
 
     def load(self, device: torch.device, dtype: torch.dtype, *, on_host: bool) -> Reward:
         """With `on_host`, its weights stay in host memory and visit `device` for each score."""

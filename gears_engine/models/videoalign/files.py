@@ -5,18 +5,14 @@ from pathlib import Path
 
 from gears_engine.core.errors import CheckpointError
 from gears_engine.models.videoalign.config import RewardConfig, read_config
+from gears_engine.models.videoalign_release import DEFAULT_SOURCE, PINNED_REVISIONS
 from gears_engine.weights.assets import reward_template
 from gears_engine.weights.hub import Listing, fetch, list_files
 from gears_engine.weights.layouts import latest_checkpoint
 
-DEFAULT_SOURCE = "KlingTeam/VideoReward"
 WHOLE_MODEL = "model.pth"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json", "non_lora_state_dict.pth")
 _CHECKPOINT_FILES = [f"checkpoint-*/{name}" for name in (WHOLE_MODEL, *ADAPTER_FILES, "tokenizer/*")]
-_PINNED_REVISIONS = {
-    DEFAULT_SOURCE: "4f26600130683e6f1de9f5d463887f28e8ef995c",
-    "Qwen/Qwen2-VL-2B-Instruct": "895c3a49bc3fa70a340399125c650a463535e71c",
-}
 _PUBLISHED_TEMPLATE_TYPE = "detailed_special"
 
 
@@ -38,13 +34,13 @@ def list_videoalign(source: str) -> Listing | None:
 
     An adapter's base is left out, since it is known only once the config has been downloaded.
     """
-    return list_files(source, _CHECKPOINT_FILES, _PINNED_REVISIONS.get(source))
+    return list_files(source, _CHECKPOINT_FILES, PINNED_REVISIONS.get(source))
 
 
 def locate_videoalign(source: str = DEFAULT_SOURCE, template: Path | None = None) -> VideoAlignFiles:
     """`source` is a hub id or a folder."""
     # The small files come first, so that a fault shows before a 5 GB download.
-    revision = _PINNED_REVISIONS.get(source)
+    revision = PINNED_REVISIONS.get(source)
     config_folder = fetch(source, ["model_config.json"], revision).folder
     config = read_config(config_folder / "model_config.json")
     if template is None and config.template_type != _PUBLISHED_TEMPLATE_TYPE:
@@ -83,5 +79,5 @@ def _fetch_base(config: RewardConfig, reward_folder: Path, with_weights: bool) -
     local_copy = reward_folder / config.base
     source = str(local_copy) if local_copy.is_dir() else config.base
     patterns = ["config.json", "model*.safetensors*"] if with_weights else ["config.json"]
-    revision = _PINNED_REVISIONS.get(config.base) if config.base_revision == "main" else config.base_revision
+    revision = PINNED_REVISIONS.get(config.base) if config.base_revision == "main" else config.base_revision
     return fetch(source, patterns, revision).folder
