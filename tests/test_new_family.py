@@ -49,7 +49,7 @@ def search(folder, **options):
 
 
 def test_without_its_entry_the_folder_is_refused(folder):
-    supported = "only Wan2.1 T2V, Wan2.1 VACE and CogVideoX-2B are supported"
+    supported = "only Wan2.1 T2V, Wan2.2, Wan2.2 I2V, Wan2.1 VACE, FastWan, AnyFlow and CogVideoX-2B are supported"
     with pytest.raises(CheckpointError, match=f"is a ToyPipeline; {supported}"):
         describe(str(folder))
 

@@ -2,66 +2,134 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gears_engine.core.settings import Settings
 from gears_engine.models.cogvideox import family as cogvideox
 from gears_engine.models.families import read_spec
-from gears_engine.models.spec import Companions, ModelSpec
+from gears_engine.models.spec import Companions, HubLora, ModelSpec
+from gears_engine.models.wan import defaults as wan_defaults
 from gears_engine.models.wan import family as wan
 from gears_engine.weights import layouts
 from gears_engine.weights.hub import fetch
 
+_WAN_1_3B = ModelSpec(
+    name="wan-1.3b",
+    family=wan.WAN,
+    source="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+    revision="0fad780a534b6463e45facd96134c9f345acfa5b",
+    heads=12,
+    head_dim=128,
+    ffn_width=8960,
+    layers=30,
+    text_tokens=wan.TEXT_TOKENS,
+    tiny_decoder=wan_defaults.TINY_DECODER_2_1,
+    defaults=wan_defaults.WAN_2_1,
+)
+_WAN_14B = replace(
+    _WAN_1_3B,
+    name="wan-14b",
+    source="Wan-AI/Wan2.1-T2V-14B-Diffusers",
+    revision=None,
+    heads=40,
+    ffn_width=13824,
+    layers=40,
+)
+_A14B = replace(
+    _WAN_14B,
+    name="wan2.2-a14b",
+    source="Wan-AI/Wan2.2-T2V-A14B-Diffusers",
+    experts=2,
+    defaults=wan_defaults.A14B,
+)
+_A14B_FROM_IMAGE = replace(
+    _A14B,
+    name="wan2.2-i2v-a14b",
+    family=wan.WAN_FROM_IMAGE,
+    source="Wan-AI/Wan2.2-I2V-A14B-Diffusers",
+    image_use=wan_defaults.AS_CONDITION,
+    defaults=wan_defaults.A14B_FROM_IMAGE,
+)
+_MINI = ModelSpec(
+    name="mini",
+    family=wan.WAN,
+    source=str(Path(__file__).parents[1] / "mini" / "weights"),
+    is_bundled=True,
+    heads=2,
+    head_dim=128,
+    ffn_width=768,
+    layers=4,
+    text_tokens=wan.TEXT_TOKENS,
+    image_use=replace(wan_defaults.AS_CLEAN_FRAME, size_rule=None),
+    fps=8,
+    defaults=Settings(size=(64, 64), frames=17, guidance=1.5, negative_prompt=""),
+    reward="mini",
+    companions=Companions(
+        diagnoser="gears_engine.mini:MiniDiagnoser",
+        prompts="gears_engine.mini:PROMPTS",
+        held_out_measure="gears_engine.mini:held_out",
+    ),
+)
+
+
+def _in_four_steps(spec: ModelSpec, **differences: Any) -> ModelSpec:
+    settings = wan_defaults.in_four_steps(spec.defaults)
+    return replace(spec, name=f"{spec.name}-4step", defaults=settings, **differences)
+
+
+def _lightning(folder: str) -> tuple[HubLora, HubLora]:
+    repository = "lightx2v/Wan2.2-Lightning"
+    return (
+        HubLora(repository, f"{folder}/high_noise_model.safetensors", expert=0),
+        HubLora(repository, f"{folder}/low_noise_model.safetensors", expert=1),
+    )
+
+
+# A hub id stands for the first row that has it, so a distillation comes after the model that it starts from.
 _ROWS = (
-    ModelSpec(
-        name="wan-1.3b",
-        family=wan.WAN,
-        source="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-        revision="0fad780a534b6463e45facd96134c9f345acfa5b",
-        heads=12,
-        head_dim=128,
-        ffn_width=8960,
-        layers=30,
-        text_tokens=wan.TEXT_TOKENS,
-    ),
-    ModelSpec(
-        name="mini",
-        family=wan.WAN,
-        source=str(Path(__file__).parents[1] / "mini" / "weights"),
-        is_bundled=True,
-        heads=2,
-        head_dim=128,
-        ffn_width=768,
-        layers=4,
-        text_tokens=wan.TEXT_TOKENS,
-        fps=8,
-        defaults=Settings(size=(64, 64), frames=17, guidance=1.5, negative_prompt=""),
-        reward="mini",
-        companions=Companions(
-            diagnoser="gears_engine.mini:MiniDiagnoser",
-            prompts="gears_engine.mini:PROMPTS",
-            held_out_measure="gears_engine.mini:held_out",
-        ),
-    ),
-    ModelSpec(
-        name="wan-14b",
-        family=wan.WAN,
-        source="Wan-AI/Wan2.1-T2V-14B-Diffusers",
-        heads=40,
-        head_dim=128,
-        ffn_width=13824,
-        layers=40,
-        text_tokens=wan.TEXT_TOKENS,
-    ),
-    ModelSpec(
+    _WAN_1_3B,
+    _MINI,
+    _WAN_14B,
+    replace(
+        _WAN_1_3B,
         name="vace-1.3b",
         family=wan.VACE,
         source="Wan-AI/Wan2.1-VACE-1.3B-diffusers",
-        heads=12,
-        head_dim=128,
-        ffn_width=8960,
-        layers=30,
+        revision=None,
         control_layers=tuple(range(0, 30, 2)),
+    ),
+    ModelSpec(
+        name="wan2.2-5b",
+        family=wan.WAN,
+        source="Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+        heads=24,
+        head_dim=128,
+        ffn_width=14336,
+        layers=30,
         text_tokens=wan.TEXT_TOKENS,
+        latent_channels=48,
+        image_use=wan_defaults.AS_CLEAN_FRAME,
+        fps=wan_defaults.TI2V_5B_FPS,
+        pixel_stride=32,
+        tiny_decoder=wan_defaults.TINY_DECODER_2_2,
+        defaults=wan_defaults.TI2V_5B,
+    ),
+    _A14B,
+    _A14B_FROM_IMAGE,
+    _in_four_steps(_A14B, loras=_lightning("Wan2.2-T2V-A14B-4steps-lora-rank64-Seko-V1.1")),
+    _in_four_steps(_A14B_FROM_IMAGE, loras=_lightning("Wan2.2-I2V-A14B-4steps-lora-rank64-Seko-V1")),
+    _in_four_steps(
+        _WAN_14B,
+        loras=(HubLora("lightx2v/Wan2.1-Distill-Loras", "wan2.1_t2v_14b_lora_rank64_lightx2v_4step.safetensors"),),
+    ),
+    _in_four_steps(_MINI, transformer_folder="transformer_4step"),
+    replace(
+        _WAN_1_3B,
+        name="anyflow-1.3b",
+        family=wan.ANYFLOW,
+        source="nvidia/AnyFlow-Wan2.1-T2V-1.3B-Diffusers",
+        revision=None,
+        defaults=wan_defaults.as_anyflow(wan_defaults.WAN_2_1),
     ),
     ModelSpec(
         name="cogvideox-2b",

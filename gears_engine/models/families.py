@@ -6,10 +6,10 @@ from pathlib import Path
 from gears_engine.core.errors import CheckpointError
 from gears_engine.models.cogvideox.family import COGVIDEOX
 from gears_engine.models.spec import Configs, Family, ModelSpec
-from gears_engine.models.wan.family import VACE, WAN
+from gears_engine.models.wan.family import ANYFLOW, FASTWAN, VACE, WAN, WAN_FROM_IMAGE
 from gears_engine.weights.layouts import DIFFUSERS_LAYOUT, Layout
 
-FAMILIES: list[Family] = [WAN, VACE, COGVIDEOX]
+FAMILIES: list[Family] = [WAN, WAN_FROM_IMAGE, VACE, FASTWAN, ANYFLOW, COGVIDEOX]
 
 
 def layout_of(folder: Path) -> Layout:
@@ -42,14 +42,15 @@ def read_spec(folder: Path) -> ModelSpec:
 
 def _family_of(configs: Configs) -> Family:
     pipeline = configs.index.get("_class_name")
-    for family in FAMILIES:
-        if family.pipeline != pipeline:
-            continue
-        variant = family.unsupported(configs)
-        if variant:
-            raise _refusal(configs.folder, variant)
-        return family
-    raise _refusal(configs.folder, f"a {pipeline}")
+    claiming = [family for family in FAMILIES if family.claims(configs)]
+    named = [family for family in FAMILIES if family.pipeline == pipeline]
+    if not claiming and not named:
+        raise _refusal(configs.folder, f"a {pipeline}")
+    family = (claiming or named)[0]
+    variant = family.unsupported(configs)
+    if variant:
+        raise _refusal(configs.folder, variant)
+    return family
 
 
 def _refusal(folder: Path, what: str) -> CheckpointError:

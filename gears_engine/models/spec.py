@@ -41,6 +41,10 @@ def _runs_every_variant(configs: Configs) -> None:
     return None
 
 
+def _claims_no_other(configs: Configs) -> bool:
+    return False
+
+
 def _no_negative_prompt() -> str:
     return ""
 
@@ -57,6 +61,8 @@ class Family:
     """How messages speak of the checkpoints that are supported."""
     pipeline: str
     """The `_class_name` in the `model_index.json` of this family's folders."""
+    claims: Callable[[Configs], bool] = _claims_no_other
+    """Whether a folder is of this family whatever pipeline it names."""
 
     read_spec: Callable[[Family, Configs], ModelSpec]
     unsupported: Callable[[Configs], str | None] = _runs_every_variant
@@ -143,6 +149,8 @@ class ModelSpec:
     """Transformers of that size. Of two, the first serves the noise levels from the defaults' boundary up."""
     image_use: ImageUse | None = None
     """None for a model of text alone."""
+    tiny_decoder: str | None = None
+    """The name of the published one that fits its VAE."""
 
     fps: float = 16
     pixel_stride: int = 16
@@ -152,8 +160,8 @@ class ModelSpec:
     frames_per_latent: int = 4
 
     defaults: Settings = field(default_factory=Settings)
-    shift_source: str | None = None
-    """The key and the file that the default shift comes from, if a folder states one."""
+    stated_shift_note: str | None = None
+    """What to tell a user who asks for no shift, if the folder states another than the named models have."""
     reward: str | None = None
     """The source of its default reward, if that is not the usual one."""
     companions: Companions = Companions()
@@ -225,14 +233,7 @@ class ModelSpec:
         return replace(settings, negative_prompt=self.family.negative_prompt())
 
     def shift_note(self, asked: float | None) -> str | None:
-        """What to tell a user who asked for no shift, if the folder's differs from that of the named models."""
-        usual = Settings().shift
-        if asked is not None or self.shift_source is None or self.defaults.shift == usual:
-            return None
-        return (
-            f"Using shift {self.defaults.shift:g}, from {self.shift_source}. "
-            f"The named Wan models use {usual:g}; --shift chooses another."
-        )
+        return self.stated_shift_note if asked is None else None
 
     def grid(self, geometry: Geometry) -> tuple[int, int, int]:
         """Video tokens along time, height and width."""

@@ -4,15 +4,29 @@ Latents here are [rows, channels, frames, height, width].
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from gears_engine.core.settings import Settings
+from gears_engine.core.types import Geometry
 from gears_engine.models.spec import ModelSpec
 from gears_engine.weights.checkpoint import Modules
+
+
+class Extras(NamedTuple):
+    """What a pass depends on in some models only."""
+
+    expert: int = 0
+    next_timestep: float = 0
+    image: Tensor | None = None
+    """From `Stock.encode_image`."""
+
+
+NO_EXTRAS = Extras()
 
 
 def to_stock(flat: Tensor, grid: tuple[int, int, int]) -> Tensor:
@@ -46,13 +60,16 @@ class Stock:
 
     @functools.cached_property
     def pipeline(self) -> Any:
-        pipeline_class = getattr(diffusers, self._spec.family.pipeline)
-        pipeline = pipeline_class(
+        return self._new_pipeline(self._spec.family.pipeline)
+
+    def _new_pipeline(self, class_name: str, **more_arguments: Any) -> Any:
+        pipeline = getattr(diffusers, class_name)(
             tokenizer=self._modules.tokenizer,
             text_encoder=self._modules.text_encoder,
             transformer=self._modules.transformer,
             vae=self._modules.vae,
             scheduler=None,
+            **more_arguments,
         )
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
@@ -72,31 +89,39 @@ class Stock:
         missing_rows = self._spec.text_tokens - len(rows)
         return torch.nn.functional.pad(rows, (0, 0, 0, missing_rows))[None]
 
-    def predict(self, x: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
+    def encode_image(self, image: Image, geometry: Geometry) -> Tensor:
+        """For a model that takes one. `image` has the video's size."""
+        raise NotImplementedError
+
+    def predict(self, x: Tensor, timesteps: Tensor, text: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
         raise NotImplementedError
 
     def decode(self, latent: Tensor) -> Tensor:
         """[1, 3, frames, height, width]"""
         raise NotImplementedError
 
-    def roll_out(self, noise: Tensor, positive: Tensor, negative: Tensor, settings: Settings) -> Tensor:
+    def roll_out(
+        self, noise: Tensor, positive: Tensor, negative: Tensor, settings: Settings, image: Image | None = None
+    ) -> Tensor:
         """The whole pipeline, with diffusers' solver for the model's ODE."""
         raise NotImplementedError
 
-    def _run_pipeline(
-        self, scheduler: Any, noise: Tensor, positive: Tensor, negative: Tensor, settings: Settings
-    ) -> Tensor:
-        self.pipeline.scheduler = scheduler
-        width, height = settings.size
-        output = self.pipeline(
-            prompt_embeds=positive,
-            negative_prompt_embeds=negative,
-            latents=noise,
-            width=width,
-            height=height,
-            num_frames=settings.frames,
-            num_inference_steps=settings.steps,
-            guidance_scale=settings.guidance,
-            output_type="latent",
-        )
-        return output.frames
+
+def run_pipeline(
+    pipeline: Any, noise: Tensor, positive: Tensor, negative: Tensor, settings: Settings, **more_arguments: Any
+) -> Tensor:
+    """The clean latent. The pipeline must have been given its scheduler."""
+    width, height = settings.size
+    output = pipeline(
+        prompt_embeds=positive,
+        negative_prompt_embeds=negative,
+        latents=noise,
+        width=width,
+        height=height,
+        num_frames=settings.frames,
+        num_inference_steps=settings.steps,
+        guidance_scale=settings.guidance,
+        output_type="latent",
+        **more_arguments,
+    )
+    return output.frames

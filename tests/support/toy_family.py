@@ -158,7 +158,7 @@ class ToyBackbone(BaseBackbone):
 class ToyStock(Stock):
     pads_text_with_zeros = True
 
-    def predict(self, x, timesteps, text):
+    def predict(self, x, timesteps, text, extras=None):
         return self.transformer(x, timesteps, text)
 
     def decode(self, latent):
@@ -168,7 +168,7 @@ class ToyStock(Stock):
         ids = self._modules.tokenizer(prompt, return_tensors="pt").input_ids
         return self.padded(self._modules.text_encoder(ids.to(self.vae.device)).last_hidden_state[0])
 
-    def roll_out(self, noise, positive, negative, settings):
+    def roll_out(self, noise, positive, negative, settings, image=None):
         solver = DPMSolverMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
         solver.set_timesteps(settings.steps)
         levels = torch.linspace(0, math.pi / 2, settings.steps + 1, dtype=torch.float64).cos().clamp(min=0)

@@ -7,7 +7,7 @@ from gears_engine.core.settings import Settings
 from gears_engine.core.types import Geometry
 from gears_engine.models.cogvideox.schedule import SCHEDULER_CONFIG, CogVideoXSchedule
 from gears_engine.models.spec import Configs, Family, ModelSpec
-from gears_engine.models.variants import unsupported_input
+from gears_engine.models.variants import unsupported_patches
 from gears_engine.weights.scheduler_config import read_scheduler_config
 from gears_engine.weights.stored_model import Networks
 
@@ -28,13 +28,12 @@ _TIME_EMBEDDING_WIDTH = 512
 
 
 def _unsupported(configs: Configs) -> str | None:
-    variant = unsupported_input(configs, patch_size=2)
-    if variant:
-        return variant
     transformer = configs.transformer
+    if transformer.get("in_channels") != transformer.get("out_channels"):
+        return "a CogVideoX that takes an image"
     if transformer.get("use_rotary_positional_embeddings") or transformer.get("patch_size_t"):
         return "a later CogVideoX"
-    return None
+    return unsupported_patches(configs, patch_size=2)
 
 
 def _read_spec(family: Family, configs: Configs) -> ModelSpec:

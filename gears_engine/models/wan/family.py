@@ -1,18 +1,15 @@
-"""Wan2.1 text-to-video and Wan2.1 VACE, each as a `Family`. Imports no torch."""
+"""Wan and the models built on it, with a `Family` for each pipeline that their folders name. Imports no torch."""
 
 from dataclasses import replace
 
-from gears_engine.core.errors import CheckpointError, InputError
 from gears_engine.core.types import Geometry
-from gears_engine.models.spec import Configs, Family, ModelSpec
-from gears_engine.models.variants import unsupported_input
+from gears_engine.models.spec import Family, ModelSpec
+from gears_engine.models.wan import folders
+from gears_engine.models.wan.folders import TEXT_TOKENS
 from gears_engine.models.wan.layout import ORIGINAL_LAYOUT
 from gears_engine.models.wan.tensor_names import WanNames
 from gears_engine.weights import assets
-from gears_engine.weights.scheduler_config import stated_shift
 from gears_engine.weights.stored_model import Networks
-
-TEXT_TOKENS = 512
 
 NEGATIVE_PROMPT = assets.Asset(
     title="Wan's negative prompt",
@@ -27,48 +24,6 @@ NEGATIVE_PROMPT = assets.Asset(
 
 def _negative_prompt() -> str:
     return assets.published_text(NEGATIVE_PROMPT)
-
-
-def _unsupported(configs: Configs) -> str | None:
-    if configs.index.get("boundary_ratio") is not None:
-        return "a model with two transformers"
-    if configs.vae.get("is_residual") or configs.vae.get("patch_size"):
-        return "a model with Wan2.2's VAE"
-    return unsupported_input(configs, patch_size=[1, 2, 2])
-
-
-def _read_spec(family: Family, configs: Configs) -> ModelSpec:
-    transformer = configs.transformer
-    frame_stride = 2 ** sum(configs.vae["temperal_downsample"])
-    spec = ModelSpec(
-        name=configs.folder.name,
-        family=family,
-        source=str(configs.folder),
-        heads=transformer["num_attention_heads"],
-        head_dim=transformer["attention_head_dim"],
-        layers=transformer["num_layers"],
-        ffn_width=transformer["ffn_dim"],
-        control_layers=tuple(sorted(transformer.get("vace_layers", ()))),
-        text_tokens=TEXT_TOKENS,
-        # Every stage of the VAE but the last halves the size, and so does cutting into patches.
-        pixel_stride=2 ** len(configs.vae["dim_mult"]),
-        frame_stride=frame_stride,
-        frames_per_latent=frame_stride,
-    )
-    return _with_stated_shift(spec, configs)
-
-
-def _with_stated_shift(spec: ModelSpec, configs: Configs) -> ModelSpec:
-    stated = stated_shift(configs.scheduler_file)
-    if stated is None:
-        return spec
-    key, shift = stated
-    source = f"{key} in {configs.scheduler_file}"
-    try:
-        defaults = replace(spec.defaults, shift=shift)
-    except InputError as error:
-        raise CheckpointError(f"cannot use {source}: {error}") from None
-    return replace(spec, defaults=defaults, shift_source=source)
 
 
 def _pass_flops(spec: ModelSpec, geometry: Geometry) -> int:
@@ -94,7 +49,7 @@ def _block_parameters(spec: ModelSpec) -> int:
 
 def _work_values(spec: ModelSpec, geometry: Geometry) -> int:
     keys_and_values_of_a_prompt = spec.blocks * TEXT_TOKENS * 2 * spec.width
-    prompts = 8 * keys_and_values_of_a_prompt
+    prompts = 8 * spec.experts * keys_and_values_of_a_prompt
 
     frame_pixels = geometry.width * geometry.height
     largest_chunk_pixels = max(5_000_000, 4 * frame_pixels)
@@ -105,10 +60,10 @@ def _work_values(spec: ModelSpec, geometry: Geometry) -> int:
 
 WAN = Family(
     name="wan",
-    title="Wan2.1 T2V",
+    title="Wan2.1 T2V, Wan2.2",
     pipeline="WanPipeline",
-    read_spec=_read_spec,
-    unsupported=_unsupported,
+    read_spec=folders.read_spec,
+    unsupported=folders.unsupported,
     networks=Networks(
         transformer="diffusers:WanTransformer3DModel",
         vae="diffusers:AutoencoderKLWan",
@@ -131,4 +86,20 @@ VACE = replace(
     pipeline="WanVACEPipeline",
     networks=replace(WAN.networks, transformer="diffusers:WanVACETransformer3DModel"),
     stock="gears_engine.models.wan.stock:VaceStock",
+)
+
+WAN_FROM_IMAGE = replace(WAN, name="wan-i2v", title="Wan2.2 I2V", pipeline="WanImageToVideoPipeline")
+
+FASTWAN = replace(WAN, name="fastwan", title="FastWan", pipeline="WanDMDPipeline", read_spec=folders.read_fastwan)
+
+ANYFLOW = replace(
+    WAN,
+    name="anyflow",
+    title="AnyFlow",
+    pipeline="AnyFlowPipeline",
+    claims=folders.is_anyflow,
+    read_spec=folders.read_anyflow,
+    unsupported=folders.unsupported_anyflow,
+    networks=replace(WAN.networks, transformer="diffusers:AnyFlowTransformer3DModel"),
+    stock="gears_engine.models.wan.stock:AnyFlowStock",
 )

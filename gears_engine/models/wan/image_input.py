@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from gears_engine.models.block_stack import PATCH_SIZE
+from gears_engine.models.wan.folders import MASK_CHANNELS
 from gears_engine.models.wan.transformer import Transformer
-
-_MASK_CHANNELS = 4
-"""One for each of the frames that a latent frame stands for."""
 
 
 class NoImage:
@@ -64,6 +62,6 @@ class ConditionChannels(NoImage):
 
 def condition_of(latent: Tensor) -> Tensor:
     """A mask that marks the first frame as given, then `latent`. Both are [frames, height, width, channels]."""
-    mask = latent.new_zeros(*latent.shape[:-1], _MASK_CHANNELS)
+    mask = latent.new_zeros(*latent.shape[:-1], MASK_CHANNELS)
     mask[0] = 1
     return torch.cat((mask, latent), dim=-1)
