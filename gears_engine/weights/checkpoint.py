@@ -1,9 +1,10 @@
 """Reads a model folder into diffusers' and transformers' own modules, strictly."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,11 +14,13 @@ from accelerate import init_empty_weights
 
 from gears_engine.core.errors import CheckpointError
 from gears_engine.weights import layouts, text_encoder
+from gears_engine.weights.experts import TRANSFORMER_PARTS, require_own_files
 from gears_engine.weights.fp8_scales import with_scales
 from gears_engine.weights.hub import fetch
-from gears_engine.weights.lora import Lora, merged, parse_entry, read_lora
+from gears_engine.weights.identities import LoraChoice, lora_choices
+from gears_engine.weights.lora import Lora, merged, read_lora
 from gears_engine.weights.memory import Plan
-from gears_engine.weights.stored_model import StoredModel
+from gears_engine.weights.stored_model import StoredModel, transformer_folders
 from gears_engine.weights.tensor_names import under_diffusers_names
 from gears_engine.weights.tensors import Stored, load_strict, misfits, read_file, read_tensors, require_fit
 from gears_engine.weights.tokenizer import load_tokenizer
@@ -31,13 +34,28 @@ class Modules:
     transformer: Any
     vae: Any
     text_encoder: Any
+    transformer_2: Any = None
+    """The low-noise expert, in a model with two."""
     on_host: Sequence[str] = ()
     """The parts of which some weights are in host memory."""
 
+    @property
+    def transformers(self) -> tuple[Any, ...]:
+        """By expert."""
+        if self.transformer_2 is None:
+            return (self.transformer,)
+        return (self.transformer, self.transformer_2)
+
+
+def parts_of(spec: StoredModel) -> tuple[str, ...]:
+    """`PARTS`, with a second transformer if the model has one."""
+    return (*transformer_folders(spec), "vae", "text_encoder")
+
 
 def empty_module(spec: StoredModel, part: str, config: dict[str, Any]) -> Any:
-    """One of `PARTS`, with the shapes of its weights but no values."""
-    module_class = resolve_name(getattr(spec.networks, part))
+    """One of the model's parts, with the shapes of its weights but no values."""
+    kind = "transformer" if part in TRANSFORMER_PARTS else part
+    module_class = resolve_name(getattr(spec.networks, kind))
     with init_empty_weights():
         if part != "text_encoder":
             return module_class.from_config(config)
@@ -55,31 +73,44 @@ def precision_of(part: str, module: Any, dtype: torch.dtype) -> tuple[torch.dtyp
 
 
 def read_loras(spec: StoredModel, entries: Sequence[str]) -> list[Lora]:
-    """Read and check each `FILE[:SCALE]`. Of the model this needs only the configs."""
-    files = [parse_entry(entry) for entry in entries]
-    if not files:
+    """Read and check each `[EXPERT:]FILE[:SCALE]`. Of the model this needs only the configs."""
+    return read_lora_choices(spec, lora_choices(spec, entries))
+
+
+def read_lora_choices(spec: StoredModel, choices: Sequence[LoraChoice]) -> list[Lora]:
+    if not choices:
         return []
-    config = spec.layout.transformer_config(configs_folder(spec))
+    config = spec.layout.transformer_config(configs_folder(spec), spec.transformer_folder)
     transformer = empty_module(spec, "transformer", config)
     shapes = {name: tensor.shape for name, tensor in transformer.state_dict().items()}
-    return [read_lora(path, scale, shapes, spec.networks.original_names) for path, scale in files]
+    takes_image = transformer.config.in_channels > transformer.config.out_channels
+    loras = []
+    for choice in choices:
+        lora = read_lora(choice.path, choice.scale, shapes, spec.networks.original_names, takes_image=takes_image)
+        loras.append(replace(lora, record=lora.record | choice.expert_record, experts=choice.experts))
+    return loras
 
 
 def check_transformer(spec: StoredModel, file: str | os.PathLike[str] | None) -> Path | None:
-    """The path of a transformer in one file, once its header fits the model. Of the model this needs only configs."""
     if file is None:
         return None
     path = layouts.transformer_file(file)
-    stored = _read_transformer(spec, configs_folder(spec), path)
+    check_fine_tune(spec, "transformer", path)
+    return path
+
+
+def check_fine_tune(spec: StoredModel, part: str, path: Path) -> Stored:
+    """A transformer in one file, once its header fits the model. Of the model this needs only the configs."""
+    stored = read_part(spec, configs_folder(spec), part, path)
     if any("lora_" in name or "lora." in name for name in stored.tensors):
         raise CheckpointError(f"{path} holds a LoRA, not a whole transformer; give a LoRA as --lora")
-    faults = misfits(empty_module(spec, "transformer", stored.config), stored.tensors)
+    faults = misfits(empty_module(spec, part, stored.config), stored.tensors)
     if faults:
         raise CheckpointError(
             f"{path} is not a whole transformer of the size and family of {spec.name}; --model must name the model "
             "that it was tuned from. It " + "; it ".join(faults)
         )
-    return path
+    return stored
 
 
 def configs_folder(spec: StoredModel) -> Path:
@@ -92,23 +123,28 @@ def read_part(spec: StoredModel, folder: Path, part: str, transformer: Path | No
 
     `transformer` is a file that takes the place of the folder's own transformer weights.
     """
-    if part == "transformer":
-        return _read_transformer(spec, folder, transformer)
+    if part in TRANSFORMER_PARTS:
+        return _read_transformer(spec, folder, part, transformer)
     if part == "vae":
         return spec.layout.read_vae(folder)
     return text_encoder.with_both_embedding_names(spec.layout.read_text_encoder(folder))
 
 
-def _read_transformer(spec: StoredModel, folder: Path, file: Path | None) -> Stored:
+def _read_transformer(spec: StoredModel, folder: Path, part: str, file: Path | None) -> Stored:
+    subfolder = transformer_folders(spec)[part]
     if file:
         source = file
         tensors = read_file(file)
     else:
-        source = folder / spec.layout.transformer_folder
+        source = folder / subfolder
+        if spec.experts > 1:
+            require_own_files(layouts.weight_files(source, layouts.WEIGHTS_STEM), TRANSFORMER_PARTS.index(part))
         tensors = read_tensors(source, layouts.WEIGHTS_STEM)
-    renamed = under_diffusers_names(tensors, source, spec.networks.original_names)
-    weights = with_scales(renamed, source)
-    return Stored(source, spec.layout.transformer_config(folder), weights)
+    original_names = spec.networks.original_names
+    renamed = under_diffusers_names(tensors, source, original_names)
+    usual, distilled = original_names.in_usual_form(renamed, source)
+    config = spec.layout.transformer_config(folder, subfolder)
+    return Stored(source, config, with_scales(usual, source), distilled)
 
 
 def read_tokenizer(spec: StoredModel, folder: Path) -> Any:
@@ -127,19 +163,27 @@ def load_modules(
     loras: Sequence[Lora] = (),
     plan: Plan | None = None,
     transformer: Path | None = None,
+    transformer_2: Path | None = None,
 ) -> Modules:
-    """Every file is opened and checked before the first weight is loaded."""
+    """Every file is opened and checked before the first weight is loaded.
+
+    `transformer` and `transformer_2` are files that take the place of the folder's own.
+    """
+    parts = parts_of(spec)
+    fine_tunes = {"transformer": transformer, "transformer_2": transformer_2}
     tokenizer = read_tokenizer(spec, folder)
-    stored = {part: read_part(spec, folder, part, transformer) for part in PARTS}
-    modules = {part: empty_module(spec, part, stored[part].config) for part in PARTS}
-    for part in PARTS:
+    stored = {part: read_part(spec, folder, part, fine_tunes.get(part)) for part in parts}
+    modules = {part: empty_module(spec, part, stored[part].config) for part in parts}
+    for part in parts:
         require_fit(modules[part], stored[part].tensors, stored[part].source)
+    if spec.experts > 1:
+        _require_equal_experts(modules["transformer"], stored["transformer_2"])
     rows = modules["text_encoder"].config.vocab_size
     if len(tokenizer) > rows:
         raise CheckpointError(f"the tokenizer in {folder} has {len(tokenizer)} tokens, but the encoder only {rows}")
 
-    host_pieces = {part: _host_pieces(part, modules[part], plan or Plan(), dtype) for part in PARTS}
-    for part in PARTS:
+    host_pieces = _host_pieces(modules, plan or Plan(), dtype)
+    for part in parts:
         # Popping lets go of the part's mapped files before the next part's are read.
         _fill(
             part,
@@ -147,11 +191,22 @@ def load_modules(
             stored.pop(part),
             device=device,
             dtype=dtype,
-            loras=loras if part == "transformer" else (),
+            loras=loras_of(part, loras),
             host_pieces=host_pieces[part],
         )
-    on_host = [part for part in PARTS if host_pieces[part]]
+    on_host = [part for part in parts if host_pieces[part]]
     return Modules(tokenizer=tokenizer, on_host=on_host, **modules)
+
+
+def loras_of(part: str, loras: Sequence[Lora]) -> list[Lora]:
+    """Those that change that part."""
+    return [lora for lora in loras if part in (TRANSFORMER_PARTS[expert] for expert in lora.experts)]
+
+
+def _require_equal_experts(first: Any, second: Stored) -> None:
+    faults = misfits(first, second.tensors)
+    if faults:
+        raise CheckpointError(f"both experts must have one shape, but beside the first, {second.source} {faults[0]}")
 
 
 def _fill(
@@ -181,12 +236,16 @@ def _fill(
     )
 
 
-def _host_pieces(part: str, module: Any, plan: Plan, dtype: torch.dtype) -> list[str]:
-    if part == "transformer":
-        return _last_blocks(module, plan.host_blocks)
-    if part == "text_encoder":
-        return text_encoder.host_pieces(module, dtype, plan.text_encoder_bytes)
-    return []
+def _host_pieces(modules: dict[str, Any], plan: Plan, dtype: torch.dtype) -> dict[str, list[str]]:
+    """By part, the names of the submodules that are loaded into host memory."""
+    pieces = {
+        "vae": [],
+        "text_encoder": text_encoder.host_pieces(modules["text_encoder"], dtype, plan.text_encoder_bytes),
+    }
+    transformers = [part for part in TRANSFORMER_PARTS if part in modules]
+    for part in transformers:
+        pieces[part] = _last_blocks(modules[part], count=math.ceil(plan.host_blocks / len(transformers)))
+    return pieces
 
 
 def _last_blocks(transformer: Any, count: int) -> list[str]:

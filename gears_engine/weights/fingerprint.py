@@ -7,7 +7,7 @@ one tensor is noticed. An edit of a few values inside a large tensor may not be.
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 from gears_engine.core.errors import CheckpointError
 from gears_engine.core.files import read_json
 from gears_engine.weights.layouts import TRANSFORMERS_STEM, WEIGHTS_STEM, Layout, latest_checkpoint, weight_files
+from gears_engine.weights.stored_model import StoredModel, transformer_folders
 
 _WHOLE_TENSOR_BYTES = 512 * 1024
 _WINDOWS_PER_TENSOR = 5
@@ -36,14 +37,24 @@ class _Span(NamedTuple):
 
 
 def model_fingerprint(folder: Path, layout: Layout, *, without_transformer: bool = False) -> str:
-    """Of the files that loading reads. `without_transformer` is for when a file takes the place of those weights.
+    """Of a model with one transformer in its usual place, for when no more is known than its folder."""
+    subfolders = () if without_transformer else layout.transformer_folders(1)
+    return _folder_fingerprint(folder, layout, subfolders)
 
-    The scheduler's config is left out: all that is taken from it is a default, which a run records as a setting.
-    """
+
+def stored_fingerprint(spec: StoredModel, folder: Path, replaced: Collection[str] = ()) -> str:
+    """Of the files that loading reads. `replaced` names the transformers whose place a user's file takes."""
+    subfolders = [subfolder for part, subfolder in transformer_folders(spec).items() if part not in replaced]
+    return _folder_fingerprint(folder, spec.layout, subfolders)
+
+
+def _folder_fingerprint(folder: Path, layout: Layout, subfolders: Iterable[str]) -> str:
+    """The scheduler's config is left out: all that is taken from it is a default, which a run records as a setting."""
     files = layout.identifying_files(folder)
     files += _tokenizer_files(folder / layout.tokenizer_folder)
-    if not without_transformer:
-        files += weight_files(folder / layout.transformer_folder, WEIGHTS_STEM)
+    for subfolder in subfolders:
+        files.append(folder / subfolder / "config.json")
+        files += weight_files(folder / subfolder, WEIGHTS_STEM)
     return _combined(folder, files)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.files import read_json
+from gears_engine.weights.experts import TRANSFORMER_PARTS
 
 if TYPE_CHECKING:
     from gears_engine.weights.tensors import Stored
@@ -27,27 +28,35 @@ class Layout:
     marker = "diffusers' model_index.json"
     """What a folder in this layout is known by, as a message puts it."""
     tokenizer_folder = "tokenizer"
-    transformer_folder = "transformer"
-    transformer_files: tuple[str, ...] = ("transformer/*",)
+    transformer_files: tuple[str, ...] = ("transformer*/*",)
     text_encoder_files: tuple[str, ...] = ("text_encoder/*",)
 
     def fits(self, folder: Path) -> bool:
         return (folder / "model_index.json").exists()
 
-    def files(self, with_transformer: bool = True) -> list[str]:
-        """Patterns for the files that loading reads. A transformer in one file needs only the model's config."""
+    def transformer_folders(self, experts: int) -> tuple[str, ...]:
+        """One for each expert, that of high noise first."""
+        return TRANSFORMER_PARTS[:experts]
+
+    def shared_patterns(self) -> list[str]:
+        """For the files that loading reads, apart from those of the transformers."""
         patterns = ["model_index.json", "tokenizer/*"]
-        for part in ("text_encoder", "transformer", "vae"):
-            patterns.append(f"{part}/*.json")
-            if with_transformer or part != "transformer":
-                patterns.append(f"{part}/*.safetensors")
+        for part in ("text_encoder", "vae"):
+            patterns += [f"{part}/*.json", f"{part}/*.safetensors"]
         return patterns
+
+    def transformer_patterns(self, subfolder: str, with_weights: bool) -> list[str]:
+        weights = [f"{subfolder}/*.safetensors"] if with_weights else []
+        return [f"{subfolder}/*.json", *weights]
+
+    def files(self, with_transformer: bool = True) -> list[str]:
+        return self.shared_patterns() + self.transformer_patterns(self.transformer_folders(1)[0], with_transformer)
 
     def identifying_files(self, folder: Path) -> list[Path]:
         """The files that tell this model from another, apart from the tokenizer and the transformer's weights."""
         return [
             folder / "model_index.json",
-            folder / "transformer" / "config.json",
+            *(folder / part / "config.json" for part in TRANSFORMER_PARTS),
             folder / "vae" / "config.json",
             folder / "text_encoder" / "config.json",
             *weight_files(folder / "vae", WEIGHTS_STEM),
@@ -58,8 +67,9 @@ class Layout:
         """Like the two configs below, this is in diffusers' terms in every layout."""
         return read_json(folder / "model_index.json")
 
-    def transformer_config(self, folder: Path) -> dict[str, Any]:
-        return read_json(folder / "transformer" / "config.json")
+    def transformer_config(self, folder: Path, subfolder: str | None = None) -> dict[str, Any]:
+        """By default the first expert's."""
+        return read_json(folder / (subfolder or "transformer") / "config.json")
 
     def vae_config(self, folder: Path) -> dict[str, Any]:
         return read_json(folder / "vae" / "config.json")
@@ -89,7 +99,7 @@ def weight_files(folder: Path, stem: str) -> list[Path]:
     if not index.exists():
         return [folder / f"{stem}.safetensors"]
     shards = read_json(index).get("weight_map", {}).values()
-    return [folder / name for name in shards]
+    return [folder / name for name in sorted(set(shards))]
 
 
 def transformer_file(name: str | os.PathLike[str]) -> Path:

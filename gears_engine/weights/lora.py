@@ -5,6 +5,7 @@ diffusers' own LoRA converters drop what peft cannot express, such as changes to
 
 import functools
 import itertools
+import logging
 import math
 import os
 import re
@@ -18,10 +19,13 @@ import torch
 from torch import Tensor
 
 from gears_engine.core.errors import CheckpointError, InputError
+from gears_engine.weights.experts import split_prefix
 from gears_engine.weights.file_hash import sha256
 from gears_engine.weights.lora_alpha import StatedAlpha, alpha_read_up_to_0_3, read_stated_alpha
 from gears_engine.weights.tensor_names import OriginalNames, TensorFinder, unwrapped
 from gears_engine.weights.tensors import listing, read_file
+
+log = logging.getLogger(__name__)
 
 _ENDINGS = {
     "down": r"lora[._](A|down)([._]default)?[._]weight",
@@ -79,6 +83,8 @@ class Lora:
     """What a run records of it: the file, its hash and the scale."""
     changes: dict[str, list[Change]]
     """By the name of the transformer's tensor."""
+    experts: tuple[int, ...] = (0,)
+    """The transformers that it changes."""
 
 
 class _Found(NamedTuple):
@@ -90,8 +96,9 @@ class _Found(NamedTuple):
 
 
 def parse_entry(entry: str | os.PathLike[str]) -> tuple[Path, float]:
-    """`FILE[:SCALE]`."""
-    file, scale = _split_scale(os.fspath(entry))
+    """The file and the scale of `[EXPERT:]FILE[:SCALE]`."""
+    _, without_prefix = split_prefix(entry)
+    file, scale = _split_scale(without_prefix)
     if not _is_file(file):
         raise InputError(f"the LoRA {file} is not a file")
     return Path(file).expanduser(), scale
@@ -117,9 +124,21 @@ def _is_file(name: str) -> bool:
     return Path(name).expanduser().is_file()
 
 
-def read_lora(path: Path, scale: float, shapes: Mapping[str, torch.Size], original_names: OriginalNames) -> Lora:
-    """Check a file against the shapes of a transformer's tensors. Every tensor in it must find its place."""
+def read_lora(
+    path: Path,
+    scale: float,
+    shapes: Mapping[str, torch.Size],
+    original_names: OriginalNames,
+    *,
+    takes_image: bool = False,
+) -> Lora:
+    """Check a file against the shapes of a transformer's tensors. Every tensor in it must find its place.
+
+    `takes_image` is for a transformer that reads an image in channels of its own.
+    """
     tensors = read_file(path)
+    if takes_image:
+        tensors = _without_image_encoder_layers(tensors, path, original_names)
     if not tensors:
         raise CheckpointError(f"the LoRA {path} has no tensors")
     finder = TensorFinder(shapes, original_names)
@@ -143,6 +162,16 @@ def read_lora(path: Path, scale: float, shapes: Mapping[str, torch.Size], origin
         changes[target].append(change._replace(gain=scale * change.gain))
     record = {"file": str(path.resolve()), **identity(path, scale)}
     return Lora(record=record, changes=dict(changes))
+
+
+def _without_image_encoder_layers(
+    tensors: dict[str, Tensor], path: Path, original_names: OriginalNames
+) -> dict[str, Tensor]:
+    """Published image-to-video LoRAs carry these over from an earlier model, and their makers' code skips them."""
+    stray = {name for name in tensors if original_names.is_for_image_encoder(name)}
+    if stray:
+        log.warning("Skipping tensors of %s for image layers that this model does not have: %s", path, listing(stray))
+    return {name: tensor for name, tensor in tensors.items() if name not in stray}
 
 
 def identity(path: Path, scale: float) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gears_engine.core.errors import CheckpointError
+from gears_engine.weights.distilled import Recognised
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_WRAPPERS = re.compile(r"^((base_model|model|module|diffusion_model|transformer|pipe\.dit)\.)+")
+_WRAPPERS = re.compile(r"^((base_model|model|module|diffusion_model|transformer|transformer_2|net|pipe\.dit)\.)+")
 """The attributes under which a trainer or a pipeline held the transformer when it was saved."""
 _COMPILED = "_orig_mod."
 """What torch.compile puts into the names of the model, or of each block."""
@@ -33,6 +34,17 @@ class OriginalNames:
     def with_dots(self, name: str) -> str:
         """Undo a trainer's underscores for dots, as far as `to_diffusers` needs."""
         return name
+
+    def is_for_image_encoder(self, name: str) -> bool:
+        """Whether it names a layer that reads an image encoder's output, which no supported model has."""
+        return False
+
+    def in_usual_form(self, tensors: dict[str, Tensor], source: Path) -> tuple[dict[str, Tensor], Recognised | None]:
+        """A whole transformer without the changes that a distiller's code made to its form, and whose they were.
+
+        The tensors have diffusers' names.
+        """
+        return tensors, None
 
 
 class TensorFinder:

@@ -12,6 +12,7 @@ from torch import Tensor
 from gears_engine.core.bad_downloads import SAFETENSORS_SUFFIXES, unreadable
 from gears_engine.core.errors import CheckpointError
 from gears_engine.core.files import read_json
+from gears_engine.weights.distilled import Recognised
 from gears_engine.weights.large_files import map_in_windows
 
 _NAMES_SHOWN = 6
@@ -54,6 +55,8 @@ class Stored(NamedTuple):
     source: Path
     config: dict[str, Any]
     tensors: Weights
+    distilled: Recognised | None = None
+    """Only for a transformer whose tensors show that it was distilled."""
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
