@@ -30,7 +30,7 @@ def unloaded(monkeypatch):
     def stop(*_, **__):
         raise Loading
 
-    monkeypatch.setattr(fetch, "download_model", stop)
+    monkeypatch.setattr(fetch, "fetch_model", stop)
 
 
 def test_a_seed_is_the_items_own_or_else_the_calls_or_else_follows_the_prompt(open_engine):

@@ -326,7 +326,7 @@ def test_closing_stops_searches_and_threads(open_engine):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_downloaded(monkeypatch, options, message):
-    monkeypatch.setattr(fetch, "download_model", lambda *_, **__: pytest.fail("weights were looked for"))
+    monkeypatch.setattr(fetch, "fetch_model", lambda *_, **__: pytest.fail("weights were looked for"))
     with pytest.raises(InputError, match=message):
         Engine.from_pretrained(**{"device": "cpu", "diagnoser": Suffixer(), "negative_prompt": "", **options})
 

@@ -26,11 +26,11 @@ from gears_engine.startup import compile_cache, hardware, kernel_choice, preflig
 from gears_engine.startup.choices import Choices
 from gears_engine.startup.diagnoser_choice import as_local_mllm, choose_diagnoser
 from gears_engine.startup.environment import device_name, dtype_name, library_versions
-from gears_engine.startup.needs import Needs
+from gears_engine.startup.needs import Needs, check_own_files
 from gears_engine.startup.plan import choose_reward
 from gears_engine.weights import memory
-from gears_engine.weights.checkpoint import check_transformer, read_loras
 from gears_engine.weights.hub import NotDownloadedError
+from gears_engine.weights.identities import fine_tune_paths
 
 _GIB = 2**30
 
@@ -109,24 +109,28 @@ def _examine_run(choices: Choices, spec: ModelSpec, settings: Settings, findings
     mllm = as_local_mllm(diagnoser)
     local_mllms = [mllm.model] if mllm else []
     needs = Needs(spec, settings, reward, transformer=choices.transformer, local_mllms=local_mllms)
-    _examine_files(needs, choices.loras, findings)
-
-    lacks_transformer = choices.transformer is not None and not Path(choices.transformer).expanduser().is_file()
-    if not lacks_transformer:  # The checks of room need its size.
+    has_fine_tunes = _examine_files(needs, choices, findings)
+    if has_fine_tunes:  # The checks of room need their sizes.
         _examine_room(needs, device, mllm, findings)
 
 
-def _examine_files(needs: Needs, loras: list[str], findings: _Findings) -> None:
+def _examine_files(needs: Needs, choices: Choices, findings: _Findings) -> bool:
+    """Returns whether all of the user's transformer files are there."""
     for download in needs.downloads():
         with findings.check(download.title) as line:
             line.text = download.fetch()
-    if loras:
+
+    check = partial(check_own_files, needs.spec, needs.settings, asked=choices.changes)
+    if choices.loras:
         with findings.check("lora") as line:
-            line.text = ", ".join(lora.record["file"] for lora in read_loras(needs.spec, loras))
-    if needs.transformer is not None:
+            line.text = ", ".join(lora.record["file"] for lora in check(loras=choices.loras).loras)
+    paths = None
+    if choices.transformer:
         with findings.check("transformer") as line:
-            check_transformer(needs.spec, needs.transformer)
-            line.text = needs.transformer
+            paths = fine_tune_paths(needs.spec, choices.transformer)
+            check(transformer=choices.transformer)
+            line.text = ", ".join(str(path) for path in paths.values())
+    return paths is not None or not choices.transformer
 
 
 def _examine_room(needs: Needs, device: torch.device | None, mllm: LocalDiagnoser | None, findings: _Findings) -> None:

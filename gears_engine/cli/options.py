@@ -10,6 +10,7 @@ from gears_engine.core.settings import SAVINGS, SPEEDS, TURBO, Settings, all_opt
 from gears_engine.core.tuning import Tuning
 from gears_engine.models.catalog import NAMED
 from gears_engine.models.spec import ModelSpec
+from gears_engine.weights.experts import LORA_HELP, TRANSFORMER_HELP
 
 if TYPE_CHECKING:
     from gears_engine.diagnosis import ChatDiagnoser
@@ -61,8 +62,8 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--lora", action="append", default=[], metavar="FILE[:SCALE]", help="merge a LoRA; repeatable")
-    parser.add_argument("--transformer", metavar="FILE", help="a fine-tune in one file; the rest comes from --model")
+    parser.add_argument("--lora", action="append", default=[], metavar="FILE[:SCALE]", help=LORA_HELP)
+    parser.add_argument("--transformer", action="append", default=[], metavar="FILE", help=TRANSFORMER_HELP)
     parser.add_argument(
         "--no-self-check",
         dest="self_check",

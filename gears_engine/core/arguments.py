@@ -41,16 +41,16 @@ def optional_path_text(name: str, value: Any, wanted: str = "a path") -> str | N
     return None if value is None else path_text(name, value, wanted)
 
 
-def lora_entries(lora: Any) -> list[str]:
-    """No LoRA, one or several, as a list of `FILE[:SCALE]`."""
-    if lora is None:
+def file_entries(name: str, value: Any, wanted: str) -> list[str]:
+    """No file, one or several, as a list of texts."""
+    if value is None:
         return []
-    is_path = isinstance(lora, str | bytes | os.PathLike)
+    is_path = isinstance(value, str | bytes | os.PathLike)
     # Read as a list, a mapping from files to scales would lose its scales. As one entry it is refused.
-    is_mapping = hasattr(lora, "keys")
-    is_several = isinstance(lora, Iterable) and not is_path and not is_mapping
-    entries = lora if is_several else [lora]
-    return [path_text("lora", entry, '"FILE[:SCALE]" or a list of those') for entry in entries]
+    is_mapping = hasattr(value, "keys")
+    is_several = isinstance(value, Iterable) and not is_path and not is_mapping
+    entries = value if is_several else [value]
+    return [path_text(name, entry, wanted) for entry in entries]
 
 
 def require_reward(reward: Any) -> None:

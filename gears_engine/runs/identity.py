@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from gears_engine import rewards
@@ -17,8 +18,14 @@ from gears_engine.models.catalog import NAMED
 from gears_engine.models.families import layout_of
 from gears_engine.models.spec import ModelSpec
 from gears_engine.runs.layout import Record
-from gears_engine.weights import file_hash, layouts
-from gears_engine.weights.fingerprint import file_fingerprint, mllm_fingerprint, model_fingerprint, reward_fingerprint
+from gears_engine.weights import identities
+from gears_engine.weights.fingerprint import (
+    file_fingerprint,
+    mllm_fingerprint,
+    model_fingerprint,
+    reward_fingerprint,
+    stored_fingerprint,
+)
 
 MLLM = "mllm_model"
 _PARTS = ("model", "reward", "reward_template", MLLM)
@@ -106,13 +113,7 @@ class Identity:
         for part, loaded in loaded_sources(environment).items():
             asked = self.source(part)
             sources[part] = replace(loaded.completed_by(asked), name=asked.name or loaded.name)
-        settings = dict(self.settings)
-        loras = environment.get("loras")
-        if loras:
-            settings["lora"] = [{"sha256": lora["sha256"], "scale": lora["scale"]} for lora in loras]
-        transformer = environment.get("transformer")
-        if transformer:
-            settings["transformer"] = {"sha256": transformer["sha256"]}
+        settings = self.settings | identities.loaded_identities(environment)
         return replace(self, settings=settings, sources=sources)
 
     def _changed_settings(self, earlier: Identity) -> list[str]:
@@ -132,7 +133,7 @@ def identify(
     *,
     speed: str,
     loras: Sequence[str],
-    transformer: str | None,
+    transformer: identities.Entries,
     reward: str | None,
     reward_template: str | None,
     mllm_model: str | None,
@@ -141,12 +142,11 @@ def identify(
     """All that can be known before anything is downloaded or loaded."""
     from gears_engine.search import settings_read
 
-    parsed_loras = [_parsed_lora(entry) for entry in loras]
     recorded = {
         "model": spec.name if spec.is_named else spec.source,
         "speed": speed,
-        "lora": [lora for _, lora in parsed_loras] or None,
-        "transformer": {"sha256": file_hash.sha256(layouts.transformer_file(transformer))} if transformer else None,
+        "lora": identities.lora_identities(spec, loras) or None,
+        "transformer": identities.transformer_identity(spec, transformer),
         **settings_read(settings),
         "fps": spec.fps,
         "reward": reward if rewards.is_built_in(reward) else _absolute(reward),
@@ -155,8 +155,9 @@ def identify(
         "mllm_server": mllm_server,
     }
     sources = named_sources(recorded)
+    replaced = identities.fine_tune_paths(spec, transformer)
     on_disk = {
-        "model": _located("model", spec.source, without_transformer=transformer is not None),
+        "model": _located("model", spec.source, read_model=partial(stored_fingerprint, spec, replaced=replaced)),
         "reward": _located("reward", recorded["reward"]),
         "reward_template": _located("reward_template", recorded["reward_template"]),
         MLLM: _located(MLLM, None if mllm_server else recorded[MLLM]),
@@ -165,7 +166,7 @@ def identify(
         settings=_as_json(recorded),
         sources={part: source.completed_by(on_disk[part]) for part, source in sources.items()},
         defaults=_as_json({**spec.defaults.as_dict(), "fps": spec.fps}),
-        lora_files=[path for path, _ in parsed_loras],
+        lora_files=identities.lora_paths(loras),
     )
 
 
@@ -192,13 +193,13 @@ def loaded_sources(environment: Record) -> dict[str, Source]:
     return sources
 
 
-def _located(part: str, name: str | None, without_transformer: bool = False) -> Source:
+def _located(part: str, name: str | None, read_model: Callable[[Path], str] | None = None) -> Source:
     """What the disk says of a source, which is nothing unless its name is the absolute path of one that exists."""
     path = Path(name or "")
     if not path.is_absolute() or not path.exists():
         return Source()
     readers: dict[str, Callable[[Path], str]] = {
-        "model": lambda folder: model_fingerprint(folder, layout_of(folder), without_transformer=without_transformer),
+        "model": read_model or (lambda folder: model_fingerprint(folder, layout_of(folder))),
         "reward": reward_fingerprint,
         "reward_template": file_fingerprint,
         MLLM: mllm_fingerprint,
@@ -213,13 +214,6 @@ def _absolute(name: str | None) -> str | None:
         return name
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() else name
-
-
-def _parsed_lora(entry: str) -> tuple[Path, Record]:
-    from gears_engine.weights.lora import identity, parse_entry
-
-    path, scale = parse_entry(entry)
-    return path, identity(path, scale)
 
 
 def _as_json(values: Record) -> Record:

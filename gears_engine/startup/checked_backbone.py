@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from gears_engine.checks.reference import ModelFiles
 from gears_engine.checks.self_check import self_check
 from gears_engine.core.tuning import Tuning
 from gears_engine.models.backbone import Backbone
+from gears_engine.models.model_files import ModelFiles
 from gears_engine.models.spec import ModelSpec
 from gears_engine.startup import kernel_choice
 from gears_engine.startup.environment import device_name, library_versions
 from gears_engine.weights.checkpoint import Modules
 from gears_kernels.ops import Ops
 
-_EIGHT_BIT_OPS = ("attention_8bit", "quantise")
+_EIGHT_BIT_OPS = ("attention_8bit", "linears_8bit", "quantise")
 """The self-check runs in 16 bits, so one verdict serves every tier."""
 
 

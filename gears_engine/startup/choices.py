@@ -23,8 +23,9 @@ class Choices:
     model: str
     speed: str
     loras: list[str]
-    """Each is `FILE[:SCALE]`."""
-    transformer: str | None
+    """Each is `[EXPERT:]FILE[:SCALE]`."""
+    transformer: list[str]
+    """Each is `[EXPERT:]FILE`."""
     device: str | torch.device | None
     reward: Reward | AnyPath | None
     reward_template: str | None
@@ -42,7 +43,7 @@ def checked_choices(
     *,
     speed: str = "exact",
     lora: AnyPath | Iterable[AnyPath] | None = None,
-    transformer: AnyPath | None = None,
+    transformer: AnyPath | Iterable[AnyPath] | None = None,
     device: str | torch.device | None = None,
     reward: Reward | AnyPath | None = None,
     reward_template: AnyPath | None = None,
@@ -55,8 +56,8 @@ def checked_choices(
 ) -> Choices:
     """Takes the keywords of `Engine.from_pretrained`, and names the first that has the wrong type."""
     model = arguments.path_text("model", model, _SOURCE)
-    loras = arguments.lora_entries(lora)
-    transformer = arguments.optional_path_text("transformer", transformer)
+    loras = arguments.file_entries("lora", lora, '"FILE[:SCALE]" or a list of those')
+    fine_tunes = arguments.file_entries("transformer", transformer, "a path or a list of paths")
     reward_template = arguments.optional_path_text("reward_template", reward_template)
     mllm_model = arguments.optional_path_text("mllm_model", mllm_model, _SOURCE)
     if isinstance(device, int):
@@ -74,7 +75,7 @@ def checked_choices(
         model=model,
         speed=speed,
         loras=loras,
-        transformer=transformer,
+        transformer=fine_tunes,
         device=device,
         reward=reward,
         reward_template=reward_template,

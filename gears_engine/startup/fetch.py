@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from gears_engine.checks.reference import ModelFiles
 from gears_engine.core.tuning import Tuning
+from gears_engine.models.model_files import ModelFiles
 from gears_engine.rewards import FetchedReward
 from gears_engine.startup import kernel_choice, preflight
-from gears_engine.startup.needs import Needs, download_model
+from gears_engine.startup.needs import Needs, check_own_files, fetch_model
 from gears_engine.startup.plan import Plan
-from gears_engine.weights.checkpoint import check_transformer, read_loras
 from gears_kernels.ops import Ops
 
 
@@ -18,8 +17,6 @@ class Fetched:
     tuning: Tuning
     """The switches that these kernels can honour."""
     model: ModelFiles
-    model_revision: str | None
-    """Its commit, if it came from the hub."""
     reward: FetchedReward
 
 
@@ -30,19 +27,13 @@ def fetch_all(plan: Plan) -> Fetched:
 
     spec.with_negative_prompt(plan.settings)  # This puts it in the cache, if it is the model's own.
     ops, tuning = kernel_choice.choose_kernels(spec, plan.device, choices.speed, choices.tuning)
-    loras = read_loras(spec, choices.loras)
-    fine_tune = check_transformer(spec, choices.transformer)
+    own = check_own_files(
+        spec, plan.settings, loras=choices.loras, transformer=choices.transformer, asked=choices.changes
+    )
     _require_room(plan)
 
     reward = plan.reward.fetch()
-    snapshot = download_model(spec, with_transformer=fine_tune is None)
-    return Fetched(
-        ops=ops,
-        tuning=tuning,
-        model=ModelFiles(spec, snapshot.folder, loras=loras, transformer=fine_tune),
-        model_revision=snapshot.revision,
-        reward=reward,
-    )
+    return Fetched(ops=ops, tuning=tuning, model=fetch_model(spec, own), reward=reward)
 
 
 def _require_room(plan: Plan) -> None:

@@ -14,7 +14,6 @@ from gears_engine.startup.checked_backbone import build_checked_backbone
 from gears_engine.startup.fetch import Fetched
 from gears_engine.startup.plan import Plan
 from gears_engine.weights.checkpoint import load_modules
-from gears_engine.weights.file_hash import sha256
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +41,7 @@ def load_models(plan: Plan, fetched: Fetched) -> Models:
         loras=files.loras,
         plan=placement,
         transformer=files.transformer,
+        transformer_2=files.transformer_2,
     )
 
     offloaded = list(modules.on_host)
@@ -67,8 +67,6 @@ def load_models(plan: Plan, fetched: Fetched) -> Models:
         **_identities(fetched),
         "offloaded": offloaded,
     }
-    if files.transformer:
-        record["transformer"] = {"file": str(files.transformer.resolve()), "sha256": sha256(files.transformer)}
 
     reward_dtype = hardware.default_dtype(plan.device)
     reward = fetched.reward.load(plan.device, reward_dtype, on_host=placement.reward_on_host)
@@ -86,7 +84,7 @@ def set_speed(backbone: Backbone, speed: str, settings: Settings) -> dict[str, A
 
 def _identities(fetched: Fetched) -> dict[str, Any]:
     """By these a run folder knows whether a later run has the same weights."""
-    revisions = {"model": fetched.model_revision}
+    revisions = {"model": fetched.model.revision}
     fingerprints = dict(fetched.model.fingerprints)
     reward = fetched.reward.identity()
     if "revision" in reward:
@@ -96,5 +94,5 @@ def _identities(fetched: Fetched) -> dict[str, Any]:
     return {
         "revisions": revisions,
         "fingerprints": fingerprints,
-        "loras": [lora.record for lora in fetched.model.loras],
+        **fetched.model.record(),
     }

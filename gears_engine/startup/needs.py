@@ -97,7 +97,7 @@ def check_own_files(
     def check_schedule(found: Recognised | None) -> None:
         if found and found.caveat:
             log.warning("%s: %s", found.source, found.caveat)
-        if spec.family.has_shift and not spec.is_distilled:
+        if spec.family.has_shift and not spec.defaults.is_few_step:
             distilled.require_few_steps(found, asked=asked, is_guided=settings.guidance != 1)
 
     choices = lora_choices(spec, loras)
@@ -131,9 +131,9 @@ def fetch_model(spec: ModelSpec, own: OwnFiles) -> ModelFiles:
     return files
 
 
-def download_model(spec: ModelSpec, with_transformer: bool = True) -> hub.Snapshot:
-    """The model's folder, after downloading whatever it lacks of the files that loading reads."""
-    return hub.fetch(spec.source, file_patterns(spec, () if with_transformer else ["transformer"]), spec.revision)
+def download_model(spec: ModelSpec) -> hub.Snapshot:
+    """The model's own folder, whole."""
+    return hub.fetch(spec.source, file_patterns(spec), spec.revision)
 
 
 def _fetch_preset_loras(spec: ModelSpec) -> list[LoraChoice]:

@@ -11,7 +11,7 @@ from gears_engine.host import capacity
 from gears_engine.host.capacity import shown_size
 from gears_engine.models.spec import ModelSpec
 from gears_engine.startup.needs import Needs
-from gears_engine.weights import hub, layouts, memory
+from gears_engine.weights import hub, memory
 from gears_engine.weights.hub import Listing
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,16 @@ class Inventory:
     model: Listing | None
     reward: Listing | None
     mllms: list[Listing]
+    loras: list[Listing]
+    """Those of a named model."""
     transformer_bytes: int
-    """The size of the file or files that hold the transformer."""
+    """The size of the file or files that hold the transformers."""
     unlisted: list[str]
     """The sources that are not cached, and for which the hub gave no answer."""
 
     def titled(self) -> list[tuple[str, Listing]]:
         listings = [("model", self.model), ("reward", self.reward)]
+        listings += [("LoRA", listing) for listing in self.loras]
         listings += [("local MLLM", listing) for listing in self.mllms]
         return [(title, listing) for title, listing in listings if listing]
 
@@ -61,15 +64,10 @@ def take_inventory(needs: Needs) -> Inventory:
     spec = needs.spec
     unlisted = []
 
-    patterns = spec.layout.files(with_transformer=needs.transformer is None)
-    model = hub.list_files(spec.source, patterns, spec.revision)
+    model = hub.list_files(spec.source, needs.model_patterns(), spec.revision)
     if model is None:
         unlisted.append(spec.source)
-
-    if needs.transformer is not None:
-        transformer_bytes = layouts.transformer_file(needs.transformer).stat().st_size
-    else:
-        transformer_bytes = model.bytes_of(spec.layout.transformer_files) if model else 0
+    own_transformer_bytes = model.bytes_of(spec.layout.transformer_files) if model else 0
 
     reward = needs.reward.list_files()
     if reward is None and needs.reward.repository is not None:
@@ -88,7 +86,8 @@ def take_inventory(needs: Needs) -> Inventory:
         model=model,
         reward=reward,
         mllms=mllms,
-        transformer_bytes=transformer_bytes,
+        loras=needs.list_preset_loras(),
+        transformer_bytes=own_transformer_bytes + needs.fine_tune_bytes(),
         unlisted=unlisted,
     )
 
@@ -135,7 +134,7 @@ def require_memory(
     mllm_bytes = sum(listing.bytes_of(["*.safetensors"]) for listing in inventory.mllms)
 
     if device.type == "cpu":
-        plan = memory.Plan(host_blocks=spec.blocks, reward_on_host=True, text_encoder_bytes=0)
+        plan = memory.Plan(host_blocks=spec.experts * spec.blocks, reward_on_host=True, text_encoder_bytes=0)
     elif mllm and mllm.device != "cpu":
         plan = plan_memory(mllm_bytes + mllm.working_bytes)
     else:
@@ -166,7 +165,7 @@ def _copied_block_bytes(spec: ModelSpec, stored_bytes: int, dtype: torch.dtype) 
     """All of a block is copied if its type changes. Otherwise only Q, K and V are, which are joined."""
     block_bytes = memory.block_bytes(spec, dtype.itemsize)
     # Types differ in size by a factor of 2 or more, and the blocks are nearly all of the transformer.
-    stored_share = stored_bytes / (spec.blocks * block_bytes)
+    stored_share = stored_bytes / (spec.experts * spec.blocks * block_bytes)
     is_converted = stored_bytes > 0 and not 0.75 < stored_share < 1.5
     joined_qkv_bytes = 3 * spec.width**2 * dtype.itemsize
     return block_bytes if is_converted else joined_qkv_bytes

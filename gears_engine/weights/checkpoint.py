@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,14 +88,6 @@ def read_lora_choices(spec: StoredModel, choices: Sequence[LoraChoice]) -> list[
         lora = read_lora(choice.path, choice.scale, shapes, spec.networks.original_names, takes_image=takes_image)
         loras.append(replace(lora, record=lora.record | choice.expert_record, experts=choice.experts))
     return loras
-
-
-def check_transformer(spec: StoredModel, file: str | os.PathLike[str] | None) -> Path | None:
-    if file is None:
-        return None
-    path = layouts.transformer_file(file)
-    check_fine_tune(spec, "transformer", path)
-    return path
 
 
 def check_fine_tune(spec: StoredModel, part: str, path: Path) -> Stored:

@@ -21,7 +21,7 @@ class Distillation:
 
     @property
     def flags(self) -> str:
-        return f"--timesteps {self.timesteps} --sampler {self.sampler} --guidance 1"
+        return f"--timesteps {self.timesteps} --sampler {self.sampler}"
 
 
 RCM = Distillation("rCM", "987.65,933.78,852.9,608.98", "renoise", name_pattern=r"(?<![a-z])rcm(?![a-z])")
@@ -68,4 +68,4 @@ def require_few_steps(found: Recognised | None, *, asked: Collection[str], is_gu
             f"Add {kind.flags}, or the schedule that its makers give. If it is not distilled, give --steps"
         )
     if "timesteps" not in asked or is_guided:
-        log.warning("%s. Such weights were trained for %s", described, kind.flags)
+        log.warning("%s. Such weights were trained for %s, without guidance", described, kind.flags)

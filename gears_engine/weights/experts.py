@@ -26,32 +26,7 @@ TRANSFORMER_HELP = (
 _PREFIXES = {"high": (0,), "low": (1,), "both": (0, 1)}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _RUN_TOGETHER = re.compile(r"(high|low)[\W_]*noise", re.IGNORECASE)
-_TECHNICAL_WORDS = frozenset(
-    [
-        "a",
-        "b",
-        "bf",
-        "e",
-        "epoch",
-        "fp",
-        "fn",
-        "lora",
-        "m",
-        "model",
-        "r",
-        "rank",
-        "scaled",
-        "step",
-        "steps",
-        "t",
-        "v",
-        "i",
-        "wan",
-        "comfy",
-        "lightx",
-        "lightning",
-    ]
-)
+_TECHNICAL_WORD = re.compile(r"[a-z]{1,2}|comfy|epoch|lightning|lightx|lora|model|rank|scaled|steps?|wan")
 """What follows the expert in published names, as in `low_rank64_fp16`. It does not in `low_poly`."""
 _FOLDERS_READ = 2
 """Trainers write paths such as `high_noise/epoch10/adapter_model.safetensors`."""
@@ -64,7 +39,7 @@ def split_prefix(entry: str | os.PathLike[str]) -> tuple[str | None, str]:
     if not colon or prefix not in _PREFIXES:
         return None, text
     without_scale = text.rpartition(":")[0]
-    if os.path.isfile(text) or (without_scale != prefix and os.path.isfile(without_scale)):
+    if Path(text).is_file() or (without_scale != prefix and Path(without_scale).is_file()):
         return None, text
     return prefix, rest
 
@@ -124,7 +99,7 @@ def _hinted_in(name: str) -> set[str]:
     words = _WORD.findall(name)
     hints = set()
     for position, word in enumerate(words):
-        ends_the_name = all(later.lower() in _TECHNICAL_WORDS for later in words[position + 1 :])
+        ends_the_name = all(_TECHNICAL_WORD.fullmatch(later.lower()) for later in words[position + 1 :])
         stands_out = word.isupper() and not name.isupper()
         if word.lower() in EXPERT_NAMES and (ends_the_name or stands_out):
             hints.add(word.lower())

@@ -10,11 +10,15 @@ from gears_engine.core.bad_downloads import unreadable
 def sha256(path: Path) -> str:
     """A transformer's file takes many seconds to read, so a process reads it again only if it has changed."""
     try:
-        status = path.stat()
-        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        return _sha256(path.resolve(), version)
+        return _sha256(path.resolve(), file_version(path))
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file does."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.cache

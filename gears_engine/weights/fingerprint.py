@@ -4,6 +4,7 @@ Small tensors are read whole and large ones at a few places. Training changes a 
 one tensor is noticed. An edit of a few values inside a large tensor may not be.
 """
 
+import functools
 import hashlib
 import json
 import zipfile
@@ -14,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 
 from gears_engine.core.errors import CheckpointError
 from gears_engine.core.files import read_json
+from gears_engine.weights.file_hash import file_version
 from gears_engine.weights.layouts import TRANSFORMERS_STEM, WEIGHTS_STEM, Layout, latest_checkpoint, weight_files
 from gears_engine.weights.stored_model import StoredModel, transformer_folders
 
@@ -36,10 +38,9 @@ class _Span(NamedTuple):
     length: int
 
 
-def model_fingerprint(folder: Path, layout: Layout, *, without_transformer: bool = False) -> str:
+def model_fingerprint(folder: Path, layout: Layout) -> str:
     """Of a model with one transformer in its usual place, for when no more is known than its folder."""
-    subfolders = () if without_transformer else layout.transformer_folders(1)
-    return _folder_fingerprint(folder, layout, subfolders)
+    return _folder_fingerprint(folder, layout, layout.transformer_folders(1))
 
 
 def stored_fingerprint(spec: StoredModel, folder: Path, replaced: Collection[str] = ()) -> str:
@@ -111,18 +112,24 @@ def _name_within(folder: Path, path: Path) -> str:
 
 def file_fingerprint(path: Path) -> str:
     try:
-        with path.open("rb", buffering=0) as file:
-            spans = _safetensors_spans(file) or _archive_spans(file)
-            if not spans:
-                file.seek(0)
-                return hashlib.file_digest(file, "sha256").hexdigest()
-            digest = hashlib.sha256()
-            for span in spans:
-                digest.update(ascii(span.label).encode())
-                digest.update(_sample(file, span))
-            return digest.hexdigest()
+        return _file_fingerprint(path.resolve(), file_version(path))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+@functools.cache
+def _file_fingerprint(path: Path, version: tuple[int, ...]) -> str:
+    """A command asks twice: for the run's identity, and while loading."""
+    with path.open("rb", buffering=0) as file:
+        spans = _safetensors_spans(file) or _archive_spans(file)
+        if not spans:
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256()
+        for span in spans:
+            digest.update(ascii(span.label).encode())
+            digest.update(_sample(file, span))
+        return digest.hexdigest()
 
 
 def _safetensors_spans(file: BinaryIO) -> list[_Span]:

@@ -74,10 +74,6 @@ def fine_tune_paths(spec: StoredModel, entries: Entries) -> dict[str, Path]:
     return dict(sorted(paths.items()))
 
 
-def fine_tuned_parts(spec: StoredModel, entries: Entries) -> list[str]:
-    return list(fine_tune_paths(spec, entries))
-
-
 def lora_identities(spec: StoredModel, entries: Sequence[str]) -> list[Record]:
     """By content, because training writes one checkpoint after another under the same name."""
     return [

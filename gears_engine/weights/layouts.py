@@ -49,9 +49,6 @@ class Layout:
         weights = [f"{subfolder}/*.safetensors"] if with_weights else []
         return [f"{subfolder}/*.json", *weights]
 
-    def files(self, with_transformer: bool = True) -> list[str]:
-        return self.shared_patterns() + self.transformer_patterns(self.transformer_folders(1)[0], with_transformer)
-
     def identifying_files(self, folder: Path) -> list[Path]:
         """The files that tell this model from another, apart from the tokenizer and the transformer's weights."""
         return [

@@ -160,7 +160,7 @@ def read_lora(
     changes: dict[str, list[Change]] = defaultdict(list)
     for target, change, _ in found:
         changes[target].append(change._replace(gain=scale * change.gain))
-    record = {"file": str(path.resolve()), **identity(path, scale)}
+    record = {"file": str(path.resolve()), "sha256": sha256(path), "scale": scale}
     return Lora(record=record, changes=dict(changes))
 
 
@@ -172,11 +172,6 @@ def _without_image_encoder_layers(
     if stray:
         log.warning("Skipping tensors of %s for image layers that this model does not have: %s", path, listing(stray))
     return {name: tensor for name, tensor in tensors.items() if name not in stray}
-
-
-def identity(path: Path, scale: float) -> dict[str, Any]:
-    """By content, because training writes one checkpoint after another under the same name."""
-    return {"sha256": sha256(path), "scale": scale}
 
 
 def had_another_strength_up_to_0_3(path: Path) -> bool:

@@ -28,7 +28,8 @@ from gears_engine.models.catalog import describe
 from gears_engine.runs import journal
 from gears_engine.search import Context, method_named
 from gears_engine.search.planning import fitted
-from gears_engine.weights.fingerprint import model_fingerprint
+from gears_engine.weights.fingerprint import stored_fingerprint
+from gears_engine.weights.identities import fine_tune_paths
 
 MINI = Path(describe("mini").source)
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -129,8 +130,8 @@ class World:
         chosen = {option.name: options[option.name] for option in all_options()}
         self._settings = fitted(self._spec.settings(**chosen))
         self._weights = load_file(Path(model) / WEIGHTS)["weight"].tolist()
-        has_transformer_file = bool(options["transformer"])
-        fingerprint = model_fingerprint(Path(model), self._spec.layout, without_transformer=has_transformer_file)
+        replaced = fine_tune_paths(self._spec, options["transformer"])
+        fingerprint = stored_fingerprint(self._spec, Path(model), replaced)
         self._environment = {
             "device": "a script",
             "dtype": "float32",

@@ -6,8 +6,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gears_engine.models.catalog import describe
 from gears_engine.models.families import layout_of
-from gears_engine.weights.fingerprint import file_fingerprint, mllm_fingerprint, model_fingerprint, reward_fingerprint
+from gears_engine.weights.fingerprint import (
+    file_fingerprint,
+    mllm_fingerprint,
+    model_fingerprint,
+    reward_fingerprint,
+    stored_fingerprint,
+)
 from tests.support.scripted_runs import MINI, WEIGHTS, save_model
 from tests.support.videoalign import save_tiny_videoalign
 
@@ -17,13 +24,17 @@ def model(tmp_path):
     return shutil.copytree(MINI, tmp_path / "model")
 
 
-def fingerprint(folder, **options):
-    return model_fingerprint(folder, layout_of(folder), **options)
+def fingerprint(folder, replaced=()):
+    return stored_fingerprint(describe(str(folder)), folder, replaced)
 
 
 def test_a_fingerprint_is_the_same_in_every_release(tmp_path):
     """Run folders hold these, so a change here would lock their users out."""
-    assert fingerprint(MINI) == "8da63f68c3bbfc47b36394245f62da5e5d097b99869c189526a4d99c857043fc"
+    for name in ("model_index.json", "transformer/config.json", "vae/config.json", "tokenizer/tokenizer.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps({"name": name}))
+    save_file({"small": torch.arange(7)}, tmp_path / WEIGHTS)
+    assert model_fingerprint(tmp_path, layout_of(tmp_path)).startswith("01612223ee0702f2")
     save_file({"large": torch.arange(200_000, dtype=torch.int32)}, tmp_path / "large.safetensors")
     assert file_fingerprint(tmp_path / "large.safetensors").startswith("d59f83cb6639a359")
 
@@ -39,7 +50,9 @@ def test_a_copy_is_the_same_model_whatever_else_it_holds(model):
 
 def test_every_file_that_loading_reads_counts(model):
     found = {fingerprint(model)}
-    files = [path for path in model.rglob("*.*") if path.parent.name != "scheduler"]
+    files = [model / "model_index.json"]
+    for part in ("tokenizer", "text_encoder", "transformer", "vae"):
+        files += (model / part).iterdir()
     for path in files:
         content = path.read_bytes()
         path.write_bytes(content + b" " if path.suffix == ".json" else content[:-1] + bytes([content[-1] ^ 1]))
@@ -48,9 +61,9 @@ def test_every_file_that_loading_reads_counts(model):
 
 
 def test_a_transformer_that_a_file_replaces_does_not_count(model):
-    before = fingerprint(model, without_transformer=True)
+    before = fingerprint(model, replaced=["transformer"])
     (model / WEIGHTS).unlink()
-    assert fingerprint(model, without_transformer=True) == before
+    assert fingerprint(model, replaced=["transformer"]) == before
 
 
 @pytest.mark.parametrize("save", [save_file, torch.save])

@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from gears_engine import CheckpointError, InputError
 from gears_engine.models.catalog import describe
+from gears_engine.startup.needs import check_own_files
 from gears_engine.weights import file_hash, large_files
-from gears_engine.weights.checkpoint import check_transformer, load_modules, read_loras, read_part
+from gears_engine.weights.checkpoint import load_modules, read_loras, read_part
+from gears_engine.weights.stored_model import file_patterns
 from tests.support.cogvideox import save_tiny_cogvideox
 from tests.support.wan import save_tiny_wan
 from tests.support.wan_original import renamed, save_original
@@ -35,6 +37,10 @@ def tuned(tiny_wan):
 def saved(tensors, path):
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
     return path
+
+
+def check_transformer(spec, file):
+    return check_own_files(spec, spec.defaults, transformer=file).fine_tunes.get("transformer")
 
 
 def loaded(folder, file=None, loras=(), part="transformer", dtype=torch.float32):
@@ -90,7 +96,7 @@ def test_the_models_own_transformer_weights_need_not_be_downloaded(tmp_path, mod
         whole = save_original(whole, tmp_path / "original", shards=2)
 
     fetched = tmp_path / "fetched"
-    for pattern in describe(str(whole)).layout.files(with_transformer=False):
+    for pattern in file_patterns(describe(str(whole)), replaced=["transformer"]):
         for path in whole.glob(pattern):
             (fetched / path.relative_to(whole)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, fetched / path.relative_to(whole))

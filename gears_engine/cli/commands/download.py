@@ -16,14 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from gears_engine.startup import preflight
     from gears_engine.startup.diagnoser_choice import possible_local_mllms
-    from gears_engine.startup.needs import Needs
+    from gears_engine.startup.needs import Needs, check_own_files
     from gears_engine.startup.plan import choose_reward
-    from gears_engine.weights.checkpoint import check_transformer
 
     spec = describe(arguments.model)
     settings = options.settings_for(spec, arguments)
     choices = options.choices_from(arguments)
-    check_transformer(spec, choices.transformer)
+    check_own_files(spec, settings, loras=choices.loras, transformer=choices.transformer, asked=choices.changes)
 
     local_mllms = possible_local_mllms(choices, spec, settings)
     if len(local_mllms) > 1:
