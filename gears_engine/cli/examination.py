@@ -109,17 +109,15 @@ def _examine_run(choices: Choices, spec: ModelSpec, settings: Settings, findings
     mllm = as_local_mllm(diagnoser)
     local_mllms = [mllm.model] if mllm else []
     needs = Needs(spec, settings, reward, transformer=choices.transformer, local_mllms=local_mllms)
-    has_fine_tunes = _examine_files(needs, choices, findings)
-    if has_fine_tunes:  # The checks of room need their sizes.
+    if _examine_own_files(needs, choices, findings):
+        for download in needs.downloads():
+            with findings.check(download.title) as line:
+                line.text = download.fetch()
         _examine_room(needs, device, mllm, findings)
 
 
-def _examine_files(needs: Needs, choices: Choices, findings: _Findings) -> bool:
-    """Returns whether all of the user's transformer files are there."""
-    for download in needs.downloads():
-        with findings.check(download.title) as line:
-            line.text = download.fetch()
-
+def _examine_own_files(needs: Needs, choices: Choices, findings: _Findings) -> bool:
+    """Returns whether the user's transformer files are all there. What else is needed depends on them."""
     check = partial(check_own_files, needs.spec, needs.settings, asked=choices.changes)
     if choices.loras:
         with findings.check("lora") as line:

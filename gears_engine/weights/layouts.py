@@ -101,8 +101,6 @@ def weight_files(folder: Path, stem: str) -> list[Path]:
 
 def transformer_file(name: str | os.PathLike[str]) -> Path:
     """The path of a transformer that the user gave as one file."""
-    if not isinstance(name, str | os.PathLike):
-        raise InputError(f"a transformer must be the path of a file, not {name!r}")
     path = Path(name).expanduser()
     if path.is_dir():
         raise InputError(f"the transformer {path} is a folder; name one file, or give a whole model folder as --model")

@@ -124,7 +124,7 @@ def test_a_file_for_another_model_is_refused_from_the_configs_alone(tiny_wan, tu
 
 def test_a_transformer_that_is_no_weights_file_is_refused(tiny_wan, tmp_path):
     (tmp_path / "tune.gguf").write_bytes(b"GGUF")
-    cases = {tmp_path: "a folder", tmp_path / "absent": "not a file", tmp_path / "tune.gguf": "GGUF", 7: "the path"}
+    cases = {tmp_path: "a folder", tmp_path / "absent": "not a file", tmp_path / "tune.gguf": "GGUF"}
     for file, message in cases.items():
         with pytest.raises(InputError, match=message):
             check_transformer(describe(str(tiny_wan)), file)
