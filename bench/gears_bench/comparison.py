@@ -1,31 +1,40 @@
-"""Compares search settings on the same items."""
+"""Compares search settings on the same items, with the statistics of `gears compare`."""
 
-import itertools
+import math
 import multiprocessing
 import os
 import statistics
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from matplotlib import colormaps
-from matplotlib.figure import Figure
 
-from gears_bench import output
-from gears_bench.intervals import mean_with_interval, paired
-from gears_engine import Engine, Item
+from gears_bench.output import Figures
+from gears_engine import Engine, Item, Result, Scores, Settings
+from gears_engine.core.errors import InputError
+from gears_engine.core.scoring import ROLES
+from gears_engine.runs.compare.intervals import mean_by_prompt, paired_by_prompt
 
-Measures = dict[str, list[float]]
-"""By name, one value per item."""
-
-_QUALITIES = {"total": "Search reward", "held_out": "Held-out measure"}
-"""The measures on which rows are compared, with their titles."""
-_BUDGET_SETTINGS = {"population", "keep", "budget"}
-"""Rows that differ only in these are points of one curve."""
 _VIDEOS_WORTH_PROCESSES = 100
 _MOST_PROCESSES = 8
+
+
+class Prices(NamedTuple):
+    """What other work counts as, in full-size passes. Each includes the scoring."""
+
+    decode: float
+    preview: float
+
+
+class _Search(NamedTuple):
+    """What was measured of one search."""
+
+    costs: dict[str, float]
+    parts: dict[str, float]
+    """The scores of which the total is made."""
+    qualities: dict[str, float | None]
+    """The measures on which rows are compared."""
 
 
 def held_out_pool(videos: int) -> Executor:
@@ -40,91 +49,113 @@ def held_out_pool(videos: int) -> Executor:
     )
 
 
-def measure(
-    engine: Engine, items: Sequence[Item], changes: Mapping[str, Any], decode_cost: float, pool: Executor
-) -> Measures:
-    """Run one row. `decode_cost` is what a decode and its scoring count as, in passes."""
-    # A row may search under weights of its own, but totals under different weights cannot be compared.
-    vq_weight, mq_weight, ta_weight = engine.settings.reward_weights
-    measures: Measures = {}
-    held_out_measure = engine.spec.held_out_measure()
-    held_out = []
-    for result in engine.generate_many(items, **changes):
+class Comparison:
+    """Gathers the rows as they run, and gives the figures of those that have."""
+
+    def __init__(self, items: Sequence[Item], rows: Sequence[str], references: Sequence[str], prices: Prices) -> None:
+        self._items = items
+        self._prompts = [item.prompt for item in items]
+        self._rows = rows
+        self._references = references
+        self._prices = prices
+        self._searches: dict[str, list[_Search]] = {}
+
+    def run_row(
+        self, name: str, engine: Engine, changes: Mapping[str, Any], settings: Settings, pool: Executor
+    ) -> None:
+        """`settings` are the engine's with `changes`."""
+        spec = engine.spec
+        small_geometry = settings.small_geometry or settings.geometry
+        small_pass_price = spec.pass_flops(small_geometry) / spec.pass_flops(settings.geometry)
+        held_out_measure = spec.held_out_measure()
+        searches = []
+        held_out = []
+        for result in engine.generate_many(self._items, **changes):
+            scores = result.scores
+            total = _total_under(engine.settings.reward_weights, scores, own_weights=settings.reward_weights)
+            named = {f"named.{score_name}": score for score_name, score in scores.named.items()}
+            search = _Search(
+                costs=self._costs(result, small_pass_price),
+                parts={role: getattr(scores, role) for role in ROLES},
+                qualities={"total": total, **named},
+            )
+            searches.append(search)
+            if held_out_measure:
+                held_out.append((search, pool.submit(held_out_measure, result.video, result.prompt)))
+        for search, measuring in held_out:
+            search.qualities["held_out"] = measuring.result()
+        self._searches[name] = searches
+
+    def figures(self) -> Figures:
+        finished = [name for name in self._rows if name in self._searches]
+        against, *further_references = self._references
+        prices = self._prices
+        figures = {
+            "searches": len(self._items),
+            "prompts": len(set(self._prompts)),
+            "against": against,
+            "note": "pairs are a mean and the half-width of its 95% interval, both over the prompts' means",
+            "cost": (
+                f"pass_equivalents is nfe + {prices.decode:g} * decodes, scoring included; MLLM calls are not in it. "
+                f"A half-size pass counts by its FLOPs, and a tiny decode as its scoring, {prices.preview:.2g}"
+            ),
+            "quality": {name: self._means(name) | self._gains(name, against) for name in finished},
+        }
+        for reference in further_references:
+            figures[f"against {reference}"] = {name: self._gains(name, reference) for name in finished}
+        if len(finished) < len(self._rows):
+            figures["unfinished"] = [name for name in self._rows if name not in finished]
+        return figures
+
+    def _costs(self, result: Result, small_pass_price: float) -> dict[str, float]:
         cost = result.cost
-        scores = result.scores
-        found = {
+        passes = cost.nfe - cost.small_nfe + small_pass_price * cost.small_nfe
+        full_decodes = cost.decodes - cost.preview_decodes
+        decoding = self._prices.decode * full_decodes + self._prices.preview * cost.preview_decodes
+        return {
             "nfe": cost.nfe,
+            "small_nfe": cost.small_nfe,
             "decodes": cost.decodes,
-            "pass_equivalents": cost.nfe + decode_cost * cost.decodes,
+            "preview_decodes": cost.preview_decodes,
+            "pass_equivalents": passes + decoding,
             "mllm_calls": cost.mllm_calls,
             "fallbacks": len(result.fallbacks),
-            "vq": scores.vq,
-            "mq": scores.mq,
-            "ta": scores.ta,
-            "total": vq_weight * scores.vq + mq_weight * scores.mq + ta_weight * scores.ta,
         }
-        for name, value in found.items():
-            measures.setdefault(name, []).append(value)
-        if held_out_measure:
-            held_out.append(pool.submit(held_out_measure, result.video, result.prompt))
-    if held_out:
-        measures["held_out"] = [future.result() for future in held_out]
-    return measures
+
+    def _means(self, row: str) -> Figures:
+        searches = self._searches[row]
+        figures: Figures = {}
+        for name in searches[0].costs:
+            figures[name] = statistics.fmean(search.costs[name] for search in searches)
+        for role in ROLES:
+            figures[role] = mean_by_prompt([search.parts[role] for search in searches], self._prompts).mean
+        for name in searches[0].qualities:
+            figures[name] = mean_by_prompt(self._values(row, name), self._prompts)
+        return figures
+
+    def _gains(self, row: str, reference: str) -> Figures:
+        """The paired differences in quality, and the wins, ties and losses."""
+        if reference not in self._searches:
+            return {}
+        figures: Figures = {}
+        for name in self._searches[row][0].qualities:
+            paired = paired_by_prompt(self._values(row, name), self._values(reference, name), self._prompts)
+            figures[f"{name}_gain"] = paired.difference
+            figures[f"{name}_win_tie_loss"] = (paired.wins, paired.ties, paired.losses)
+        return figures
+
+    def _values(self, row: str, quality: str) -> list[float | None]:
+        return [search.qualities.get(quality) for search in self._searches[row]]
 
 
-def means(measures: Measures) -> output.Figures:
-    """The mean of each measure; for those of quality, with its interval."""
-    return {
-        name: mean_with_interval(values) if name in _QUALITIES else statistics.fmean(values)
-        for name, values in measures.items()
-    }
+def _total_under(weights: Sequence[float], scores: Scores, own_weights: Sequence[float]) -> float:
+    """A row may search under weights of its own, but totals under different weights cannot be compared."""
 
+    def weighted_by(chosen: Sequence[float]) -> float:
+        return sum(weight * getattr(scores, role) for weight, role in zip(chosen, ROLES, strict=True))
 
-def gains(measures: Measures, reference: Measures) -> output.Figures:
-    """The paired differences in quality from `reference`, and the wins, ties and losses."""
-    figures: output.Figures = {}
-    for name in _QUALITIES:
-        if name in measures:
-            gain, win_tie_loss = paired(measures[name], reference[name])
-            figures[f"{name}_gain"] = gain
-            figures[f"{name}_win_tie_loss"] = win_tie_loss
-    return figures
-
-
-def plot(
-    table: Mapping[str, output.Figures], rows: Mapping[str, Mapping[str, Any]], decode_cost: float, path: Path
-) -> None:
-    first_row = next(iter(table.values()))
-    qualities = [quality for quality in _QUALITIES if quality in first_row]
-    figure = Figure(figsize=(5 * len(qualities) + 2, 4.6), layout="constrained")
-    (panels,) = figure.subplots(1, len(qualities), squeeze=False)
-    dark_then_light = [*range(0, 20, 2), *range(1, 20, 2)]
-    for axes, quality in zip(panels, qualities, strict=True):
-        axes.set_prop_cycle(color=[colormaps["tab20"](index) for index in dark_then_light])
-        for (label, names), marker in zip(_curves(rows), itertools.cycle("osD^"), strict=False):
-            points = sorted((table[name]["pass_equivalents"], *table[name][quality]) for name in names)
-            costs, values, errors = zip(*points, strict=True)
-            axes.errorbar(costs, values, errors, marker=marker, markersize=4, capsize=2, linewidth=1, label=label)
-        axes.set_title(f"{_QUALITIES[quality]}, with 95% intervals")
-        axes.set_xlabel(f"Pass equivalents: NFE + {decode_cost:g} for each decode and score")
-        axes.grid(alpha=0.3)
-    legend = figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
-    for label_text in legend.get_texts():
-        label_text.set_parse_math(False)  # A row's name is text, also where it holds dollar signs.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
-
-
-def _curves(rows: Mapping[str, Mapping[str, Any]]) -> list[tuple[str, list[str]]]:
-    """The label and the rows of each curve, the longest first."""
-    names_by_settings: dict[frozenset[tuple[str, Any]], list[str]] = {}
-    for name, changes in rows.items():
-        shared = frozenset(change for change in changes.items() if change[0] not in _BUDGET_SETTINGS)
-        names_by_settings.setdefault(shared, []).append(name)
-
-    curves = []
-    for shared, names in names_by_settings.items():
-        settings = dict(shared)
-        is_whole_method = len(names) > 1 and settings.keys() == {"method"}
-        curves.append((settings["method"] if is_whole_method else names[0], names))
-    return sorted(curves, key=lambda curve: -len(curve[1]))
+    if weights == own_weights:
+        return scores.total
+    if not math.isclose(weighted_by(own_weights), scores.total, abs_tol=1e-9):
+        raise InputError("a row can have reward_weights of its own only if the reward gives VQ, MQ and TA")
+    return weighted_by(weights)

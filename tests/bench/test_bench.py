@@ -7,14 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
-from scipy import stats
 
 from gears_bench import timing
 from gears_bench.baselines import baseline
 from gears_bench.cli import main
 from gears_bench.commands import wide
 from gears_bench.commands.flops import counted_by_torch
-from gears_bench.intervals import mean_with_interval, paired
 from gears_bench.workload import Job, Workload
 from gears_engine import Item
 from gears_engine.core.types import Geometry
@@ -132,15 +130,6 @@ def test_quality_rows_can_differ_in_tier(bench):
     small = ["--model", "mini", "--size", "32x32", "--method", "base", "--steps", "10", "--searches", "2"]
     table = bench("quality", *small, *rows)["quality"]
     assert {name: row["nfe"] for name, row in table.items()} == {"turbo": 10, "exact": 20, "more": 15}
-
-
-def test_intervals_match_scipys_t_tests():
-    first, second = [1.0, 2.5, 2.0, 4.0], [1.0, 2.0, 3.0, 1.0]
-    mean, half = mean_with_interval(first)
-    assert (mean - half, mean + half) == pytest.approx(tuple(stats.ttest_1samp(first, 0).confidence_interval()))
-    (mean, half), counts = paired(first, second)
-    assert (mean - half, mean + half) == pytest.approx(tuple(stats.ttest_rel(first, second).confidence_interval()))
-    assert counts == (2, 1, 1)
 
 
 def test_fidelity_compares_a_tier_with_exact(bench, tmp_path):

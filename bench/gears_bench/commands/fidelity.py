@@ -21,9 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--speed names the tier to compare with exact, unless a switch skips work")
     items = trials.items(arguments)
 
-    from gears_bench.intervals import mean_with_interval
     from gears_bench.similarity import compare_searches
     from gears_engine import Engine
+    from gears_engine.runs.compare.intervals import mean_by_prompt
 
     tier_options: dict[str, Any] = options.engine_from(arguments) | {"keep_candidates": True}
     exact_options: dict[str, Any] = tier_options | {"speed": "exact"} | dict.fromkeys(SAVINGS, None)
@@ -39,9 +39,10 @@ def run(arguments: argparse.Namespace) -> None:
                 exact_result = pickle.load(spool)
                 comparisons.append(compare_searches(result, exact_result))
 
+    prompts = [item.prompt for item in items]
     rows = {}
     for measure in comparisons[0]:
-        mean, interval = mean_with_interval([comparison[measure] for comparison in comparisons])
+        mean, interval = mean_by_prompt([comparison[measure] for comparison in comparisons], prompts)
         rows[measure] = {"mean": mean, "interval_95": interval}
     setup = {"model": arguments.model, "first_seed": arguments.seed, **engine.environment}
     output.show({"setup": setup, "searches": len(items), arguments.speed: rows}, arguments)

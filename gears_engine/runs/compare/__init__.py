@@ -1,0 +1,1 @@
+"""Compares runs on the items that they share: the statistics, and the page that shows them."""
