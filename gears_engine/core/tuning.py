@@ -34,11 +34,17 @@ class Tuning:
     """Share the first block between the guidance branches, until their prompts set them apart."""
     self_check: bool = True
     """Compare the engine with diffusers on first use of a checkpoint on a device."""
+    int8: bool | None = None
+    """Whether `fast` and `turbo` use the INT8 kernels.
+
+    By default they do where those are timed to be faster, on GPUs other than Hopper.
+    """
 
     def __post_init__(self) -> None:
         require("attention", self.attention, str, "text")
         require("max_batch", self.max_batch, Integral | None, "a whole number")
         require("compile", self.compile, bool | None, "True or False")
+        require("int8", self.int8, bool | None, "True or False")
         for switch in fields(self):
             if isinstance(switch.default, bool):
                 require(switch.name, getattr(self, switch.name), bool, "True or False")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gears_kernels.fp8 import E4M3
 from gears_kernels.hopper_attention import NATURAL_SCALE
 from gears_kernels.linear import Layer, product
 from gears_kernels.ops import Ops
@@ -121,12 +122,19 @@ class Arithmetic:
     """How one block computes. Methods named `add_...` add their result to the residual stream `x`."""
 
     ops: Ops
-    fp8_linears: bool = False
+    linears_8bit: bool = False
     attention_8bit: bool = False
+
+    @property
+    def fp8_linears(self) -> bool:
+        """If so, each kernel hands the next layer its tokens in FP8. An INT8 layer takes them in 16 bits."""
+        return self.linears_8bit and not self.ops.int8_linears
 
     def prepare(self, layer: Layer) -> Layer:
         """The layer's weights in the form that this arithmetic takes."""
-        return layer.in_fp8() if self.fp8_linears else layer
+        if not self.linears_8bit:
+            return layer
+        return layer.in_fp8() if self.fp8_linears else layer.in_int8()
 
     def norm(self, stream: Stream, scale: Tensor, shift: Tensor, eps: float) -> Tokens:
         """LayerNorm, then `scale` and `shift`. It also adds the stream's update to `stream.x`."""
@@ -176,7 +184,7 @@ class Arithmetic:
 
     def _quantised_for(self, layer: Layer, tokens: Tokens) -> Tokens:
         """An FP8 layer needs FP8 tokens. Most come so from the kernel before."""
-        layer_is_fp8 = layer.scale is not None
+        layer_is_fp8 = layer.weight.dtype == E4M3
         if layer_is_fp8 and tokens.scales is None:
             values, scales = self.ops.quantise(tokens.values)
             return Tokens(values, scales)
@@ -186,19 +194,30 @@ class Arithmetic:
 
     def attend(self, tokens: Tokens, qkv: Layer, norm_weight: Tensor, rope: Tensor, eps: float) -> Tokens:
         """From the projection on. `norm_weight` is [query or key, heads, head_dim], with `query_gain`."""
-        # Only the 8-bit kernel takes the sums of squares from the projection.
-        projected = self.linear(tokens, qkv, norm_parts=QKV_PARTS if self.attention_8bit else 0)
+        # Only `attention_8bit` takes the sums of squares from the projection.
+        projected = self.linear(tokens, qkv, norm_parts=QKV_PARTS if self._uses_attention_8bit else 0)
         return self.attend_projected(projected, norm_weight, rope, eps)
 
     def attend_projected(self, projected: Projection, norm_weight: Tensor, rope: Tensor, eps: float) -> Tokens:
         _, heads, head_dim = norm_weight.shape
         qkv = projected.values.unflatten(-1, (QKV_PARTS, heads, head_dim))
-        if self.attention_8bit:
+        if self._uses_attention_8bit:
             values, scales = self.ops.attention_8bit(qkv, projected.squares, norm_weight, rope, eps, self.fp8_linears)
             return Tokens.from_kernel(values, scales)
 
         query, key = self.ops.qk_norm_rope(qkv, norm_weight, rope, eps).unbind(2)
-        attended = self.ops.attention(query, key, qkv[:, :, _VALUES], NATURAL_SCALE)
+        return self._attend(query, key, qkv[:, :, _VALUES])
+
+    @property
+    def _uses_attention_8bit(self) -> bool:
+        """That operation does the norms and rotations too, which `int8_attention` leaves to others."""
+        return self.attention_8bit and self.ops.int8_attention is None
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tokens:
+        if self.attention_8bit and self.ops.int8_attention is not None:
+            attended = self.ops.int8_attention(query, key, value)
+        else:
+            attended = self.ops.attention(query, key, value, NATURAL_SCALE)
         return Tokens(attended.flatten(2))
 
     # Joint attention of video and text with a LayerNorm of each head, as in CogVideoX
@@ -209,14 +228,13 @@ class Arithmetic:
 
     def attend_normed(self, qkv: Tensor) -> Tokens:
         """Self-attention of the output of `linear_head_norm`, whose queries include `query_gain`."""
-        if self.attention_8bit:
+        if self._uses_attention_8bit:
             # With no squares, norm weight or rope, the kernel takes queries and keys as they are.
             values, scales = self.ops.attention_8bit(qkv, None, None, None, 0.0, self.fp8_linears)
             return Tokens.from_kernel(values, scales)
 
         query, key, value = qkv.unbind(2)
-        attended = self.ops.attention(query, key, value, NATURAL_SCALE)
-        return Tokens(attended.flatten(2))
+        return self._attend(query, key, value)
 
     # Cross-attention to the prompt
 

@@ -71,7 +71,7 @@ class BlockStack:
         self.arithmetic = list(arithmetic)
         freed_bytes = 0
         for index, block_arithmetic in enumerate(arithmetic):
-            if not block_arithmetic.fp8_linears:
+            if not block_arithmetic.linears_8bit:
                 continue
             was_on_device = index not in self._on_host
             block = self.block(index)

@@ -7,8 +7,10 @@ import torch
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.tuning import Tuning
+from gears_engine.core.types import Geometry
 from gears_engine.models.spec import ModelSpec
 from gears_engine.startup import hardware
+from gears_engine.startup.int8_choice import int8_everywhere, int8_where_faster
 from gears_kernels import attention
 from gears_kernels.kernel import Probe
 from gears_kernels.ops import Ops
@@ -18,8 +20,13 @@ from gears_kernels.verification import KernelError
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tuning) -> tuple[Ops, Tuning]:
-    """The kernels that pass their self-test at the model's shapes, and `tuning` as far as it can be honoured."""
+def choose_kernels(
+    spec: ModelSpec, device: torch.device, speed: str, tuning: Tuning, geometry: Geometry | None = None
+) -> tuple[Ops, Tuning]:
+    """The kernels that pass their self-test at the model's shapes, and `tuning` as far as it can be honoured.
+
+    Those that have to be timed are timed for videos of `geometry`, which is by default the model's own.
+    """
     if tuning.attention not in ("auto", *attention.BACKENDS):
         backends = ", ".join(attention.BACKENDS)
         raise InputError(f"attention must be auto or one of {backends}, not {tuning.attention!r}")
@@ -30,6 +37,11 @@ def choose_kernels(spec: ModelSpec, device: torch.device, speed: str, tuning: Tu
     try:
         with hardware.as_current(device):
             ops = select(probe, tuning.attention, tuning.fused_kernels, eight_bit, unused_ops)
+            if eight_bit and tuning.int8:
+                ops = int8_everywhere(ops, probe, unused_ops)
+            elif eight_bit and tuning.int8 is None and tuning.fused_kernels:
+                tokens = spec.video_tokens(geometry or spec.defaults.geometry)
+                ops = int8_where_faster(ops, probe, unused_ops, tokens=tokens, ffn_width=spec.ffn_width)
     except KernelError as error:
         raise InputError(str(error)) from error
 

@@ -84,7 +84,7 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tens
 _operator = opaque("attention", _attend, shapes=_shapes)
 
 
-def _example(probe: Probe) -> tuple[Any, ...]:
+def example(probe: Probe) -> tuple[Any, ...]:
     qkv = probe.values(probe.rows, probe.tokens, 3, probe.heads, probe.head_dim)
     q, k, v = qkv.unbind(2)
     q.mul_(query_gain(probe.head_dim))
@@ -96,5 +96,5 @@ def kernel(backend: str) -> Kernel:
         name="attention",
         fused=functools.partial(_operator, backend=backend),
         reference=reference,
-        example=_example,
+        example=example,
     )

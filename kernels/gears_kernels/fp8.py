@@ -90,6 +90,12 @@ def store_quantised(
     tl.store(lengths, tl.sqrt(tl.sum(x * x, 1, keep_dims=True)), mask=is_token)
 
 
+@triton.jit
+def tanh_gelu(x: tl.tensor) -> tl.tensor:
+    """GELU's tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u)."""
+    return x * tl.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+
+
 @Launchable
 def _quantise(
     source: tl.tensor,
@@ -108,8 +114,7 @@ def _quantise(
     inside = (token < tokens) & (channel < WIDTH)
     x = tl.load(source + offset, mask=inside, other=0.0).to(tl.float32)
     if GELU:
-        # The tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u).
-        x *= tl.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+        x = tanh_gelu(x)
     store_quantised(x, values + offset, inside, token_scales + token, token < tokens, tokens)
 
 

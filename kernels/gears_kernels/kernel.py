@@ -22,6 +22,8 @@ class Probe:
     seed: int = 0
     fp8: bool = False
     """Whether operations that can work in FP8 are to."""
+    int8: bool = False
+    """Whether linear layers are to have INT8 weights."""
 
     @cached_property
     def _generator(self) -> torch.Generator:

@@ -1,7 +1,7 @@
-"""Linear layers in 16 bits or FP8, through the libraries. `hopper_linear` has our own kernels for the same calls.
+"""Linear layers in 16 bits or FP8 through the libraries, or in INT8. `hopper_linear` has kernels for the same calls.
 
 Each takes tokens, [rows, tokens, depth], then their token scales if they are FP8 (see `fp8`) or else
-None, then the fields of a `Layer`.
+None, then the fields of a `Layer`. An INT8 layer takes and gives 16-bit tokens.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gears_kernels import fp8
+from gears_kernels import fp8, int8, int8_linear
 from gears_kernels.kernel import Kernel, Probe, opaque
 
 
@@ -21,7 +21,7 @@ class Layer(NamedTuple):
     """[outputs, depth] or, in 16 bits and to give every row its own, [rows, outputs, depth]."""
     bias: Tensor | None
     scale: Tensor | None = None
-    """In FP8, per output."""
+    """In 8 bits, per output."""
     reach: Tensor | None = None
     """In FP8, the longest weight row and the largest bias.
 
@@ -40,10 +40,20 @@ class Layer(NamedTuple):
             reach=torch.stack((lengths.max(), self.bias.float().abs().max())),
         )
 
+    def in_int8(self) -> Layer:
+        """This layer with rotated INT8 weights. One without a bias stays as it is."""
+        if self.scale is not None or self.bias is None:
+            return self
+        values, scale = int8.reference(self.weight)
+        return Layer(weight=values, bias=self.bias, scale=scale)
+
     def unquantised(self, dtype: torch.dtype) -> Tensor:
         if self.scale is None:
             return self.weight
-        return (self.weight.float() * self.scale[:, None]).to(dtype)
+        weight = self.weight.float() * self.scale[:, None]
+        if self.weight.dtype == torch.int8:
+            weight = int8.rotated(weight)  # A second rotation undoes the first.
+        return weight.to(dtype)
 
 
 def product(
@@ -53,10 +63,12 @@ def product(
     bias: Tensor | None,
     scale: Tensor | None,
 ) -> Tensor:
-    """The layer in plain torch. In FP8 it is computed in fp32, which any device can do."""
-    if token_scales is None or scale is None or bias is None:
+    """The layer in plain torch. In 8 bits it is computed in fp32, which any device can do."""
+    if scale is None or bias is None:
         rows_share_weights = weight.ndim == 2
         return F.linear(x, weight, bias) if rows_share_weights else x @ weight.mT
+    if token_scales is None:
+        return int8_linear.reference(x, weight, bias, scale)
     out = F.linear(x.float(), weight.float()) * token_scales[0, ..., None] * scale + bias
     return out.to(bias.dtype)
 
@@ -82,8 +94,10 @@ def library_product(
     bias: Tensor | None,
     scale: Tensor | None,
 ) -> Tensor:
-    if token_scales is None or scale is None or bias is None:
+    if scale is None or bias is None:
         return product(x, token_scales, weight, bias, scale)
+    if token_scales is None:
+        return int8_linear.fused(x, weight, bias, scale)
     out = torch._scaled_mm(
         x.flatten(0, 1),
         weight.T,
@@ -154,6 +168,8 @@ def gelu_library(
 ) -> tuple[Tensor, Tensor]:
     if token_scales is not None:
         return fp8.fused(library_product(x, token_scales, weight, bias, scale), gelu=True)
+    if scale is not None:
+        return fp8.unscaled(int8_linear.fused(x, weight, bias, scale, gelu=True))
     # On CUDA this is cuBLASLt's tanh GELU. On a CPU it would be the erf form, which is another
     # function.
     out = torch._addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True)
@@ -174,6 +190,8 @@ def example(probe: Probe) -> tuple[Any, ...]:
     layer = Layer(weight, bias=probe.values(len(weight)))
     if probe.fp8:
         layer = layer.in_fp8()
+    if probe.int8:
+        layer = layer.in_int8()
     return x, token_scales, *layer
 
 

@@ -1,9 +1,13 @@
 """The operations that a model calls, whichever implementation was chosen for each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
+
+# The two parts of a block that can be put in 8 bits, as `Ops.eight_bit` and the run record name them.
+ATTENTION = "attention"
+LINEARS = "linears"
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,9 @@ class Ops:
     """Operation to implementation, for the run record."""
     rejected: dict[str, str]
     """Kernels that should work here but failed their self-test or are unsafe to try, and why."""
+    int8_attention: Callable[..., Tensor] | None = None
+    """If there is one, it serves as the 8-bit attention in place of `attention_8bit`."""
+    int8_linears: bool = False
+    """Whether linear layers in 8 bits have INT8 weights, and not FP8 ones."""
+    int8_timings: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each part that was timed in INT8: both times, and whether INT8 was kept."""

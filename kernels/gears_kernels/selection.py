@@ -26,8 +26,8 @@ from gears_kernels import (
 )
 from gears_kernels._triton import INSTALLED
 from gears_kernels.kernel import Kernel, Probe
-from gears_kernels.ops import Ops
-from gears_kernels.verification import KernelError, compile_together, verify
+from gears_kernels.ops import ATTENTION, LINEARS, Ops
+from gears_kernels.verification import KernelError, compile_together, first_line, verify
 
 PORTABLE = [
     residual_norm.KERNEL,
@@ -88,7 +88,7 @@ def select(
     if choice.tries_fp8:
         in_8_bits = choice.adopt_8_bit_kernels()
     elif eight_bit and not on_gpu:
-        in_8_bits = frozenset({"attention", "linears"})
+        in_8_bits = frozenset({ATTENTION, LINEARS})
 
     backend = choice.adopt_attention(backends)
     return Ops(
@@ -155,12 +155,12 @@ class _Choice:
         """Return which of `attention` and `linears` can run in 8 bits."""
         usable = set()
         if self._adopt(attention_8bit.KERNEL, "hopper"):
-            usable.add("attention")
+            usable.add(ATTENTION)
         if self._adopt(fp8.KERNEL, "portable"):
             # The references only imitate FP8, and slowly.
             needs_reference = any(self.chosen.get(name) == "torch" for name in _FP8_OPERATIONS)
             if not needs_reference:
-                usable.add("linears")
+                usable.add(LINEARS)
         return frozenset(usable)
 
     def adopt_attention(self, backends: list[str]) -> str:
@@ -171,7 +171,7 @@ class _Choice:
                 verify(kernel, self._probe)
             except Exception as error:  # A library built for another torch can raise anything on import.
                 if backend == backends[-1]:
-                    reason = _first_line(error)
+                    reason = first_line(error)
                     raise KernelError(f"attention back end {backend} cannot be used: {reason}") from error
                 self._reject(backend, error)
             else:
@@ -197,7 +197,7 @@ class _Choice:
         # NotImplementedError says that it is not meant for this GPU or these shapes, which is
         # no fault.
         if not isinstance(error, NotImplementedError):
-            self.rejected[name] = _first_line(error)
+            self.rejected[name] = first_line(error)
 
     def _probes(self, kernel: Kernel) -> list[Probe]:
         """One for each arithmetic in which `kernel` would run."""
@@ -205,7 +205,3 @@ class _Choice:
         if self.tries_fp8 and kernel.name in _FP8_OPERATIONS:
             probes.append(replace(self._probe, fp8=True))
         return probes
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

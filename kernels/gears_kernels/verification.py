@@ -22,6 +22,11 @@ class KernelError(RuntimeError):
     """A kernel is missing or gives wrong values."""
 
 
+def first_line(error: Exception) -> str:
+    """Why a kernel failed, briefly. A compiler's error runs to many lines."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def verify(kernel: Kernel, probe: Probe) -> None:
     """Compare `kernel` with its reference: called directly and, on CUDA, replayed on new inputs."""
     # A copy of a probe starts its random numbers afresh.
@@ -87,7 +92,9 @@ def _compare(
 def _tolerance(kernel: Kernel, probe: Probe, output_dtype: torch.dtype) -> float:
     if output_dtype == fp8.E4M3:
         return fp8.TOLERANCE
-    return kernel.tolerance or _TOLERANCE[probe.dtype]
+    tolerance = kernel.tolerance or _TOLERANCE[probe.dtype]
+    # In INT8, a few values round the other way.
+    return max(tolerance, _TOLERANCE[torch.float16]) if probe.int8 else tolerance
 
 
 def _copy_as_fp32(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

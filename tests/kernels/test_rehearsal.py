@@ -1,14 +1,16 @@
 """A rehearsal with Triton's real compiler, for a GPU that is not there."""
 
+import re
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from gears_kernels import attention_8bit, fp8, linear, norm_silu, nvrtc, selection
+from gears_kernels import attention_8bit, fp8, int8_attention, int8_linear, linear, norm_silu, nvrtc, selection
 from gears_kernels.kernel import Probe
 from gears_kernels.rehearsal import Launchable, deferred, rehearsal
 
@@ -100,6 +102,9 @@ def rehearse_every_triton_kernel(monkeypatch, probe):
         if probe.fp8:
             fp8.KERNEL.fused(*fp8.KERNEL.example(probe))
             attention_8bit.quantise(*attention_8bit.KERNEL.example(probe)[:5])
+            int8_attention.fused(*int8_attention.KERNEL.example(probe))
+            x, _, weight, bias, scale, _ = linear.example(replace(probe, fp8=False, int8=True))
+            int8_linear.fused(x, weight, bias, scale)
 
 
 def test_every_triton_kernel_compiles_for_hopper_with_fused_arithmetic(absent_gpu, monkeypatch):
@@ -107,3 +112,28 @@ def test_every_triton_kernel_compiles_for_hopper_with_fused_arithmetic(absent_gp
     probe = Probe(torch.device("cpu"), torch.bfloat16, heads=2, head_dim=128, tokens=33, fp8=True)
     rehearse_every_triton_kernel(monkeypatch, probe)
     assert absent_gpu.compiled == {(name, True) for _, name in triton_kernels()}
+
+
+@pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 163), (86, 99), (89, 99), (120, 99)])
+def test_the_int8_kernels_compile_for_other_cards_and_fit_their_shared_memory(absent_gpu, architecture, shared_kib):
+    """At the largest head size and a deep layer, which need the most."""
+    absent_gpu.architecture = architecture
+    probe = Probe(torch.device("cpu"), torch.bfloat16, heads=2, head_dim=128)
+    layer = linear.Layer(probe.values(256, 1536), probe.values(256)).in_int8()
+    with rehearsal():
+        int8_attention.fused(*int8_attention.KERNEL.example(probe))
+        int8_linear.fused(probe.values(2, 333, 1536), layer.weight, layer.bias, layer.scale, gelu=True)
+
+    compiled = {}
+    for module, name in triton_kernels():
+        for variants, *_ in getattr(module, name)._kernel.device_caches.values():
+            (compiled[name],) = variants.values()
+    assert len(compiled) == 4
+    for name, kernel in compiled.items():
+        assert f".target sm_{architecture}" in kernel.asm["ptx"] and kernel.asm["cubin"].startswith(b"\x7fELF")
+        assert kernel.metadata.shared <= shared_kib * 1024, name
+    for name in ("_int8_attention", "_int8_product"):
+        ptx = compiled[name].asm["ptx"]
+        assert re.search(r"mma\.sync\S*\.s32\.s8\.s8\.s32", ptx), "INT8 runs on the tensor cores"
+        assert "cp.async" in ptx, "loads run ahead of the products"
+    assert re.search(r"mma\.sync\S*\.f16\.f16\.f16\.f16", compiled["_int8_attention"].asm["ptx"])

@@ -8,10 +8,7 @@ from torch import Tensor
 from gears_engine.models.arithmetic import QKV_PARTS, Arithmetic, Projection, Prompts, Stream, Tokens
 from gears_kernels.error_measures import length_ratio
 from gears_kernels.linear import Layer
-
-# The two parts of a block that can be put in 8 bits, as `Ops.eight_bit` and the run record name them.
-ATTENTION = "attention"
-LINEARS = "linears"
+from gears_kernels.ops import ATTENTION, LINEARS
 
 _NOT_FINITE = 1e9
 """Stands for an error that is NaN or infinite. It is over any budget, and JSON can hold it."""
@@ -84,7 +81,7 @@ class ComparingArithmetic(Arithmetic):
     def _note_error(self, part: str, output: Callable[[Arithmetic], Tensor], wanted: Tensor) -> None:
         if part not in self.ops.eight_bit:
             return
-        in_8_bits = Arithmetic(self.ops, fp8_linears=LINEARS in self.ops.eight_bit, attention_8bit=True)
+        in_8_bits = Arithmetic(self.ops, linears_8bit=LINEARS in self.ops.eight_bit, attention_8bit=True)
         found = output(in_8_bits)
         error = length_ratio(found - wanted, wanted).nan_to_num(nan=_NOT_FINITE, posinf=_NOT_FINITE)
         worst_so_far = self.worst_errors.get(part, error)

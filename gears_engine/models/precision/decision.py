@@ -10,9 +10,9 @@ from torch import Tensor
 from gears_engine.core.settings import Settings
 from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.models.backbone import Backbone
-from gears_engine.models.precision.comparing import ATTENTION, LINEARS
 from gears_engine.models.precision.measurement import METHOD_VERSION, Errors, measure_errors
 from gears_engine.weights.measurements import measured_once
+from gears_kernels.ops import ATTENTION, LINEARS
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,17 @@ def use_8_bits_where_safe(backbone: Backbone, settings: Settings) -> dict[str, A
     arithmetic = [
         Arithmetic(
             backbone.ops,
-            fp8_linears=_is_safe(LINEARS, block, over_budget),
+            linears_8bit=_is_safe(LINEARS, block, over_budget),
             attention_8bit=_is_safe(ATTENTION, block, over_budget),
         )
         for block in range(backbone.block_count)
     ]
     backbone.set_arithmetic(arithmetic)
     _report(over_budget)
-    return {"budgets": BUDGETS, "kept_in_16_bits": over_budget, "errors": errors}
+    record: dict[str, Any] = {"budgets": BUDGETS, "kept_in_16_bits": over_budget, "errors": errors}
+    if backbone.ops.int8_timings:
+        record["int8_timings"] = backbone.ops.int8_timings
+    return record
 
 
 def _is_safe(part: str, block: int, over_budget: BlocksByPart) -> bool:
@@ -50,7 +53,7 @@ def _is_safe(part: str, block: int, over_budget: BlocksByPart) -> bool:
 def _report(over_budget: BlocksByPart) -> None:
     for part in BUDGETS:
         if part not in over_budget:
-            log.warning("This GPU has no 8-bit kernel for the %s, which stay in 16 bits", part)
+            log.warning("This GPU has no faster 8-bit kernel for the %s, so 16 bits are used", part)
         elif over_budget[part]:
             blocks = ", ".join(str(block) for block in over_budget[part])
             log.info("Keeping the %s of blocks %s in 16 bits", part, blocks)
