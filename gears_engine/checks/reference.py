@@ -20,8 +20,8 @@ from gears_engine.weights.lora import Lora
 
 _KEPT_SHARE = 0.6
 """Of the free memory, what may hold weights from one call to the next. The rest is for activations."""
-_SHARES = {"transformer": 0.9, "vae": 0.1, "text_encoder": 0.9}
-"""Of that, each part's share. The transformer and the text encoder are never compared at once."""
+_VAE_SHARE = 0.1
+"""Of that. The other parts that are compared at once divide the rest."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ def expected_by_stock(
 ) -> Expected:
     """Run `compute` in fp32 and in 16 bits, on a pipeline that has only `parts`."""
     spare = spare_bytes(device)
-    streamed = {part: _stream(files, part, device, spare * _SHARES[part]) for part in parts}
+    streamed = {}
+    for part in parts:
+        share = _VAE_SHARE if part == "vae" else (1 - _VAE_SHARE) / (len(parts) - 1)
+        streamed[part] = _stream(files, part, device, spare * share)
 
     def compute_in(dtype: torch.dtype) -> Outputs:
         modules: dict[str, Any] = dict.fromkeys(checkpoint.PARTS)
@@ -66,6 +69,11 @@ def expected_by_stock(
 
     with plain_arithmetic():
         return Expected.of(compute_in, engine_dtype)
+
+
+def video_parts(spec: ModelSpec) -> list[str]:
+    """All parts of the model but its text encoder."""
+    return [part for part in checkpoint.parts_of(spec) if part != "text_encoder"]
 
 
 def spare_bytes(device: torch.device) -> float:

@@ -1,4 +1,4 @@
-"""The check on first use of a checkpoint on a device: a small guided pass and a small decode, beside diffusers'."""
+"""The check on first use of a checkpoint on a device: small guided passes and a small decode, beside diffusers'."""
 
 import functools
 import hashlib
@@ -16,8 +16,8 @@ import torch
 
 from gears_engine.checks.comparison import Expected, Finding
 from gears_engine.checks.convolutions import convolutions_without_plans
-from gears_engine.checks.probe import Probe
-from gears_engine.checks.reference import ModelFiles, expected_by_stock
+from gears_engine.checks.probe import Probe, picture_for
+from gears_engine.checks.reference import ModelFiles, expected_by_stock, video_parts
 from gears_engine.core.errors import GearsError
 from gears_engine.core.types import Geometry
 from gears_engine.models.backbone import Backbone
@@ -140,14 +140,14 @@ def _small_probe(files: ModelFiles, modules: Modules, backbone: Backbone) -> Pro
     size = math.prod(backbone.latent_shape(geometry))
     noisy = torch.randn(size, generator=generator)
     clean = torch.randn(size, generator=generator)
-    return Probe(geometry, spec.grid(geometry), noisy=noisy, clean=clean, texts=texts)
+    return Probe(spec, geometry, noisy=noisy, clean=clean, texts=texts, picture=picture_for(spec, geometry))
 
 
 def _expected(files: ModelFiles, probe: Probe, backbone: Backbone) -> Expected:
     with convolutions_without_plans():
         return expected_by_stock(
             files,
-            parts=("transformer", "vae"),
+            parts=video_parts(files.spec),
             compute=probe.by_stock,
             device=backbone.device,
             engine_dtype=backbone.dtype,

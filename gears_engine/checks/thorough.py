@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gears_engine.checks import reward
 from gears_engine.checks.comparison import Finding, Outputs
-from gears_engine.checks.probe import Probe
-from gears_engine.checks.reference import ModelFiles, expected_by_stock
+from gears_engine.checks.probe import Probe, picture_for
+from gears_engine.checks.reference import ModelFiles, expected_by_stock, video_parts
 from gears_engine.core.items import Item
 from gears_engine.core.settings import Settings
 from gears_engine.core.types import Reward
@@ -28,7 +28,7 @@ from gears_engine.weights.checkpoint import read_tokenizer
 PROMPT = "a red circle moving right, like the sun over a café terrace"
 """It has words that `mini` knows, and a letter outside ASCII."""
 ROLLOUT_STEPS = 3
-"""The fewest that take a second-order step."""
+"""The fewest that take a second-order step. The last of them is the second expert's, if there are two."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,12 @@ class Observed:
     clips: list[tuple[Tensor, str]]
 
 
-def observe(spec: ModelSpec, executor: DeviceExecutor, scorer: Reward, settings: Settings) -> Observed:
-    """The rollout takes the path of a search, with its batching, graphs and solver kernel."""
-    settings = replace(settings, steps=ROLLOUT_STEPS, budget=None, skip_steps=0, reuse_guidance=0)
+def observe(spec: ModelSpec, executor: DeviceExecutor, scorer: Reward | None, settings: Settings) -> Observed:
+    """The rollout takes the path of a search, with its batching, graphs and solver kernel.
+
+    `scorer` is the reward, if it is one that can be judged.
+    """
+    settings = _for_comparison(settings)
     backbone = executor.backbone
     geometry = settings.geometry
     tokens, values = backbone.latent_shape(geometry)
@@ -54,22 +57,21 @@ def observe(spec: ModelSpec, executor: DeviceExecutor, scorer: Reward, settings:
     no_earlier_estimate = torch.zeros_like(noise)
     start_on_host = torch.stack([noise, no_earlier_estimate])
     start = executor.worker.call(lambda: start_on_host.to(backbone.device)).result()
-    ctx = Context(executor, Item(PROMPT, seed=0), settings)
+    picture = picture_for(spec, geometry)
+    ctx = Context(executor, Item(PROMPT, seed=0, image=picture), settings)
     end = asyncio.run(ctx.rollout(Latent("verify", PROMPT, step=0, state=start), "ode"))
 
     def on_device() -> Observed:
         clean = end.state[0].cpu()
         prompt, negative_prompt = (_text_rows(backbone, text) for text in _prompts(settings))
-        probe = Probe(geometry, spec.grid(geometry), noisy=noise, clean=clean, texts=(prompt, negative_prompt))
+        probe = Probe(spec, geometry, noisy=noise, clean=clean, texts=(prompt, negative_prompt), picture=picture)
         outputs = {part: values.cpu() for part, values in probe.by_engine(backbone).items()}
         clips = _varied(to_bytes(outputs["decode"]))
-        scores = []
-        for clip, text in clips:
-            clip_scores = scorer.score(clip.to(backbone.device), text, spec.fps)
-            scores.append(torch.as_tensor(clip_scores))
+        if scorer is not None:
+            scores = [scorer.score(clip.to(backbone.device), text, spec.fps) for clip, text in clips]
+            outputs[reward.PART] = torch.stack([torch.as_tensor(score) for score in scores]).cpu()
         outputs["text encoder"] = torch.cat(probe.texts)
         outputs["rollout"] = clean
-        outputs[reward.PART] = torch.stack(scores).cpu()
         return Observed(
             settings=settings,
             device=backbone.device,
@@ -107,14 +109,15 @@ def judge_video_model(files: ModelFiles, seen: Observed) -> list[Finding]:
         probe = seen.probe
         positive, negative = (stock.padded(rows.to(seen.device, stock.vae.dtype)) for rows in probe.texts)
         noise = to_stock(probe.noisy.to(seen.device), probe.grid)
-        latent = stock.roll_out(noise, positive, negative, seen.settings)
+        image = probe.picture.pil() if probe.picture else None
+        latent = stock.roll_out(noise, positive, negative, seen.settings, image)
         outputs = probe.by_stock(stock)
         outputs["rollout"] = from_stock(latent)
         return {part: values.float().cpu() for part, values in outputs.items()}
 
     expected = expected_by_stock(
         files,
-        parts=("transformer", "vae"),
+        parts=video_parts(files.spec),
         compute=compute,
         device=seen.device,
         engine_dtype=seen.dtype,
@@ -124,6 +127,20 @@ def judge_video_model(files: ModelFiles, seen: Observed) -> list[Finding]:
 
 def judge_reward(files: VideoAlignFiles, seen: Observed, fps: float) -> list[Finding]:
     return [reward.judge_scores(files, seen.clips, seen.outputs[reward.PART], fps, seen.device)]
+
+
+def _for_comparison(settings: Settings) -> Settings:
+    """A few steps, which skip no work and draw no noise. A model with trained timesteps takes all of those."""
+    return replace(
+        settings,
+        steps=settings.steps if settings.timesteps else ROLLOUT_STEPS,
+        sampler="euler" if settings.is_few_step else None,
+        budget=None,
+        skip_steps=0,
+        reuse_guidance=0,
+        progressive=False,
+        tiny_decoder=False,
+    )
 
 
 def _prompts(settings: Settings) -> tuple[str, str]:

@@ -3,9 +3,8 @@
 It assumes a T5-like text encoder, a `BlockStack` for each expert, and tokens that are 2x2 patches of a latent frame.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,8 +14,8 @@ from gears_engine.core.pictures import Picture
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Geometry
 from gears_engine.models.arithmetic import Arithmetic
-from gears_engine.models.backbone import DecodeMode
-from gears_engine.models.block_stack import PATCH_SIZE, BlockStack
+from gears_engine.models.block_stack import BlockStack
+from gears_engine.models.latent_decoder import LatentDecoder
 from gears_engine.models.spec import ModelSpec
 from gears_engine.weights.checkpoint import Modules
 from gears_engine.weights.transfer import upload
@@ -25,24 +24,17 @@ from gears_kernels.linear import Layer
 Stack = TypeVar("Stack", bound=BlockStack)
 
 
-class BaseBackbone(ABC, Generic[Stack]):
-    """A family's subclass sets `_decoder` and adds the rest of the protocol."""
-
-    _decoder: Callable[[Tensor, DecodeMode], Tensor]
-    """Makes frames from a latent, which it takes as [frames, height, width, channels]."""
+class BaseBackbone(LatentDecoder, ABC, Generic[Stack]):
+    """A family's subclass lists its `decode_modes`, and adds the rest of the protocol."""
 
     def __init__(self, spec: ModelSpec, modules: Modules, stacks: Sequence[Stack], tuning: Tuning) -> None:
         transformer = stacks[0]  # All experts have the same shapes.
+        super().__init__(spec, modules.vae, transformer.dtype, transformer.ops)
         self.stacks = stacks
         self.expert_count = len(stacks)
-        self.device = transformer.device
-        self.dtype = transformer.dtype
-        self.ops = transformer.ops
         self.block_count = spec.blocks
-        self.fps = spec.fps
         self.token_limit = spec.text_tokens
 
-        self._spec = spec
         self._tuning = tuning
         self._transformer = transformer
         self._tokenizer = modules.tokenizer
@@ -73,10 +65,6 @@ class BaseBackbone(ABC, Generic[Stack]):
         if self._spec.keeps_first_frame_clean:
             latent[..., : len(image)] = image
 
-    def latent_shape(self, geometry: Geometry) -> tuple[int, int]:
-        tokens = math.prod(self._spec.grid(geometry))
-        return tokens, self._transformer.values_per_patch
-
     def block_weights(self, expert: int = 0) -> Iterator[Tensor]:
         for block in self.stacks[expert].each_block():
             for field in block:
@@ -84,18 +72,3 @@ class BaseBackbone(ABC, Generic[Stack]):
 
     def set_arithmetic(self, arithmetic: Sequence[Arithmetic], expert: int = 0) -> None:
         self.stacks[expert].set_arithmetic(arithmetic)
-
-    def decode(self, latent: Tensor, geometry: Geometry, decode_mode: DecodeMode = DecodeMode.FASTEST) -> Tensor:
-        return self._decoder(self.to_pixels(latent, geometry), decode_mode)
-
-    def to_pixels(self, latent: Tensor, geometry: Geometry) -> Tensor:
-        frames, rows, columns = self._spec.grid(geometry)
-        patches = latent.view(frames, rows, columns, PATCH_SIZE, PATCH_SIZE, -1)
-        # To [frames, rows, y in patch, columns, x in patch, channels], which is the pixels' order.
-        in_pixel_order = patches.transpose(2, 3)
-        return in_pixel_order.reshape(frames, PATCH_SIZE * rows, PATCH_SIZE * columns, -1)
-
-    def to_patches(self, pixels: Tensor) -> Tensor:
-        frames, height, width, _ = pixels.shape
-        in_pixel_order = pixels.reshape(frames, height // PATCH_SIZE, PATCH_SIZE, width // PATCH_SIZE, PATCH_SIZE, -1)
-        return in_pixel_order.transpose(2, 3).flatten()

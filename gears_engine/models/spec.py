@@ -73,6 +73,9 @@ class Family:
 
     backbone: str
     """The engine's own forward pass. It is called with (spec, modules, ops, tuning), and gives a `Backbone`."""
+    decoder: str
+    """It is called with (vae, dtype, ops). That gives a function of a latent, as [frames, height, width, channels],
+    and a `DecodeMode`, which makes the frames."""
     stock: str
     """The `Stock` adapter of the library's pipeline, which the backbone is checked against."""
     half_dtype: str = "bfloat16"
@@ -92,6 +95,9 @@ class Family:
 
     def backbone_class(self) -> Any:
         return resolve_name(self.backbone)
+
+    def decoder_class(self) -> Any:
+        return resolve_name(self.decoder)
 
     def stock_class(self) -> Any:
         return resolve_name(self.stock)

@@ -78,13 +78,15 @@ def drop_a_bias(patch):
 
 
 def use_wrong_latent_statistics(patch):
+    sound_decoder = vae.Decoder
+
     def decoder(module, dtype, ops):
         module.register_to_config(latents_std=[1 / std for std in module.config.latents_std])
-        decoder = vae.Decoder(module, dtype, ops)
+        decoder = sound_decoder(module, dtype, ops)
         module.register_to_config(latents_std=[1 / std for std in module.config.latents_std])
         return decoder
 
-    patch.setattr(backbone, "Decoder", decoder)
+    patch.setattr(vae, "Decoder", decoder)
 
 
 def transpose_the_lora(patch):

@@ -136,7 +136,6 @@ class ToyBackbone(BaseBackbone):
     def __init__(self, spec, modules, ops, tuning):
         super().__init__(spec, modules, [ToyStack(modules.transformer, ops)], tuning)
         self.slot_bytes = spec.width * self.dtype.itemsize
-        self._vae = modules.vae
 
     def tokenize(self, prompt):
         return tuple(self._tokenizer(prompt).input_ids)
@@ -147,7 +146,12 @@ class ToyBackbone(BaseBackbone):
     def denoiser(self, geometry, slots, branches, compiled=True, expert=0, has_image=False):
         return ToyDenoiser(self._transformer, slots, branches)
 
-    def _decoder(self, latent, decode_mode):
+
+class ToyDecoder:
+    def __init__(self, vae, dtype, ops):
+        self._vae = vae
+
+    def __call__(self, latent, decode_mode):
         channels_first = latent.movedim(-1, 0)[None]
         return self._vae.decode(channels_first)[0].movedim(0, -1)
 
@@ -201,6 +205,7 @@ def read_spec(family, configs):
         layers=configs.transformer["depth"],
         ffn_width=0,
         text_tokens=TEXT_TOKENS,
+        latent_channels=CHANNELS,
         fps=4,
         pixel_stride=2 * configs.vae["upscale"],
         frame_stride=1,
@@ -227,6 +232,7 @@ TOY = Family(
         text_encoder="transformers:T5EncoderModel",
     ),
     backbone=f"{__name__}:ToyBackbone",
+    decoder=f"{__name__}:ToyDecoder",
     stock=f"{__name__}:ToyStock",
     has_shift=False,
     negative_prompt=lambda: "not a toy",

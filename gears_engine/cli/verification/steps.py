@@ -10,8 +10,10 @@ import torch
 
 from gears_engine.checks import thorough
 from gears_engine.checks.comparison import Finding
+from gears_engine.checks.probe import picture_for
 from gears_engine.cli.shell import explain, say
 from gears_engine.cli.verification.report import Report
+from gears_engine.core.items import Item
 from gears_engine.core.result import Result
 from gears_engine.core.types import Case
 from gears_engine.core.video import keyframes
@@ -61,10 +63,11 @@ def _compare_with_libraries(choices: Choices, report: Report) -> None:
 
     models = load_models(plan, fetched)
     seen = None
+    scorer = models.reward if isinstance(fetched.reward, FetchedVideoAlign) else None
     executor = DeviceExecutor(models.backbone, models.reward, None, models.tuning)
     with _step("the engine's outputs", report), closing(executor):
-        seen = thorough.observe(plan.spec, executor, models.reward, plan.settings)
-    del models  # The libraries' own modules need the memory.
+        seen = thorough.observe(plan.spec, executor, scorer, plan.settings)
+    del models, executor, scorer  # The libraries' own modules need the memory.
     if seen is None:
         return
 
@@ -77,7 +80,7 @@ def _compare_with_libraries(choices: Choices, report: Report) -> None:
         _note_findings(thorough.judge_video_model(fetched.model, seen), report)
 
     if not isinstance(fetched.reward, FetchedVideoAlign):
-        report.skip("reward", "it is no transformers model, so there is nothing to compare it with")
+        report.skip("reward", "only VideoAlign has a reference to compare it with")
         return
     _release_memory()
     with _step("reward", report):
@@ -139,7 +142,8 @@ def _time_search(engine: Engine, report: Report) -> Result:
     device = engine.executor.backbone.device
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    result = engine.generate(thorough.PROMPT, seed=0)
+    picture = picture_for(engine.spec, engine.settings.geometry) if engine.spec.takes_image == "required" else None
+    result = engine.generate(Item(thorough.PROMPT, seed=0, image=picture))
     peak_gib = _peak_bytes(device) / _GIB
 
     memory_kind = "GPU" if device.type == "cuda" else "host"

@@ -11,7 +11,6 @@ from gears_engine.models.backbone import DecodeMode
 from gears_engine.models.base_backbone import BaseBackbone
 from gears_engine.models.cogvideox.denoiser import CogVideoXDenoiser
 from gears_engine.models.cogvideox.transformer import Transformer
-from gears_engine.models.cogvideox.vae import Decoder
 from gears_engine.models.spec import ModelSpec
 from gears_engine.weights.checkpoint import Modules
 from gears_kernels.ops import Ops
@@ -24,7 +23,6 @@ class CogVideoXBackbone(BaseBackbone[Transformer]):
 
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
         super().__init__(spec, modules, [Transformer(modules.transformer, ops)], tuning)
-        self._decoder = Decoder(modules.vae, self.dtype, ops)
         self.slot_bytes = self.token_limit * spec.width * self.dtype.itemsize
 
     def tokenize(self, prompt: str) -> tuple[int, ...]:

@@ -52,6 +52,7 @@ def _read_spec(family: Family, configs: Configs) -> ModelSpec:
         # Every stage of the VAE but the last halves the size, and so does cutting into patches.
         pixel_stride=2 ** len(configs.vae["block_out_channels"]),
         text_tokens=transformer["max_text_seq_length"],
+        latent_channels=transformer["in_channels"],
         fps=FPS,
         frame_stride=FRAME_STRIDE,
         defaults=DEFAULTS,
@@ -100,6 +101,7 @@ COGVIDEOX = Family(
         needs_pad_token=True,
     ),
     backbone="gears_engine.models.cogvideox.backbone:CogVideoXBackbone",
+    decoder="gears_engine.models.cogvideox.vae:Decoder",
     stock="gears_engine.models.cogvideox.stock:CogVideoXStock",
     half_dtype="float16",
     has_shift=False,

@@ -20,7 +20,6 @@ from gears_engine.models.wan.denoiser import WanDenoiser
 from gears_engine.models.wan.image_input import CleanFirstFrame, ConditionChannels, NoImage, condition_of
 from gears_engine.models.wan.text import Text, project_text
 from gears_engine.models.wan.transformer import Transformer
-from gears_engine.models.wan.vae import Decoder
 from gears_engine.weights.checkpoint import Modules
 from gears_engine.weights.transfer import upload
 from gears_kernels.ops import Ops
@@ -34,7 +33,6 @@ class WanBackbone(BaseBackbone[Transformer]):
         experts = [modules.transformer, getattr(modules, "transformer_2", None)][: spec.experts]
         super().__init__(spec, modules, [Transformer(expert, ops) for expert in experts], tuning)
         self._control = BlankControl(modules.transformer, modules.vae) if self._transformer.hints else None
-        self._decoder = Decoder(modules.vae, self.dtype, ops)
         self._vae = modules.vae if spec.image_use else None
         # Every block stores a key and a value for each token of a prompt.
         bytes_per_token = 2 * spec.width * self.dtype.itemsize

@@ -72,6 +72,7 @@ WAN = Family(
     ),
     other_layouts=(ORIGINAL_LAYOUT,),
     backbone="gears_engine.models.wan.backbone:WanBackbone",
+    decoder="gears_engine.models.wan.vae:Decoder",
     stock="gears_engine.models.wan.stock:WanStock",
     negative_prompt=_negative_prompt,
     pass_flops=_pass_flops,
