@@ -1,8 +1,5 @@
 """Whole rollouts and decodes against the stock diffusers pipeline."""
 
-import asyncio
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -11,23 +8,11 @@ from diffusers import WanPipeline, WanVACEPipeline
 from gears_engine import Item, Tuning
 from gears_engine.models.decoding import CausalConv, DecodeState
 from gears_engine.models.wan import vae
-from gears_engine.search import Context
 from gears_kernels.error_measures import relative_error
 from gears_kernels.kernel import Probe
 from gears_kernels.selection import select
-from gears_kernels.solver_step import keyed_noise
-from tests.support.wan import SETTINGS, flow_scheduler, save_tiny_wan
-
-GRID = (3, 2, 3)
-SIZE = 3 * 2 * 3 * 64
-
-
-def as_stock(flat):
-    return flat.view(*GRID, 2, 2, 16).permute(5, 0, 1, 3, 2, 4).reshape(1, 16, 3, 4, 6)
-
-
-def noise(key, step=0):
-    return as_stock(keyed_noise(torch.tensor([key]), torch.tensor([step]), SIZE)[0])
+from tests.support.stock_runs import StockRun, multistep_on_wans_grid
+from tests.support.wan import save_tiny_wan
 
 
 @pytest.fixture(scope="module")
@@ -37,36 +22,15 @@ def pipeline(tiny_wan):
     return pipeline
 
 
-def stock(pipeline, ctx, sampler, output_type):
-    """The stock pipeline and solver, on our noise and on Wan's own grid, which diffusers scales by 0.999."""
-    scheduler = flow_scheduler({"ode": "dpmsolver++", "sde": "sde-dpmsolver++"}[sampler])
-    set_timesteps = scheduler.set_timesteps
-
-    def set_wan_timesteps(steps, device):
-        set_timesteps(steps, device=device)
-        even = torch.linspace(1, 0, steps + 1, dtype=torch.float64)
-        levels = 5 * even / (1 + 4 * even)
-        scheduler.timesteps, scheduler.sigmas = (1000 * levels[:-1]).long(), levels.float()
-
-    scheduler.set_timesteps, pipeline.scheduler = set_wan_timesteps, scheduler
-    draws = (noise(ctx._key("c0", "steps"), step) for step in range(SETTINGS["steps"]))
-    with mock.patch("diffusers.schedulers.scheduling_dpmsolver_multistep.randn_tensor", lambda *_, **__: next(draws)):
-        return pipeline(
-            prompt=ctx.prompt,
-            negative_prompt=SETTINGS["negative_prompt"],
-            height=32,
-            width=48,
-            num_frames=9,
-            num_inference_steps=SETTINGS["steps"],
-            guidance_scale=ctx.settings.guidance,
-            latents=noise(ctx._key("c0", "noise")),
-            output_type=output_type,
-        ).frames
+def stock(pipeline, run, sampler, output_type):
+    algorithm = {"ode": "dpmsolver++", "sde": "sde-dpmsolver++"}[sampler]
+    pipeline.scheduler = multistep_on_wans_grid(shift=5, algorithm=algorithm)
+    return run.by_stock(pipeline, output_type, guidance_scale=run.context.settings.guidance)
 
 
 def roll_out(engine, prompt, sampler):
-    ctx = Context(engine.executor, Item(prompt), engine.settings)
-    return ctx, as_stock(asyncio.run(ctx.rollout(ctx.noise("c0"), sampler)).state[0].cpu())
+    run = StockRun(engine, Item(prompt))
+    return run, run.by_engine(sampler)
 
 
 PLAIN = Tuning(fold_padding=False, fold_values=False, share_first_block=False)
@@ -88,8 +52,8 @@ PLAIN = Tuning(fold_padding=False, fold_values=False, share_first_block=False)
     ids=lambda value: str(value)[:20],
 )
 def test_a_whole_rollout_matches_diffusers(open_engine, pipeline, prompt, sampler, options):
-    ctx, ours = roll_out(open_engine(**options), prompt, sampler)
-    assert relative_error(ours, stock(pipeline, ctx, sampler, "latent")) < 1e-4
+    run, ours = roll_out(open_engine(**options), prompt, sampler)
+    assert relative_error(ours, stock(pipeline, run, sampler, "latent")) < 1e-4
 
 
 def test_the_comparison_is_sensitive_to_the_prompt(open_engine):
@@ -102,7 +66,7 @@ def test_the_delivered_frames_match_diffusers(open_engine, pipeline, monkeypatch
     monkeypatch.setattr(vae, "_CHUNK_PIXELS", chunk_pixels)
     engine = open_engine(method="base")
     ours = engine.generate("a koala").video
-    theirs = 255 * stock(pipeline, Context(None, Item("a koala"), engine.settings), "sde", "np")[0]
+    theirs = 255 * stock(pipeline, StockRun(engine, Item("a koala")), "sde", "np")[0]
     assert theirs.std() > 20
     assert np.abs(ours - theirs).max() < 0.55
 
@@ -116,9 +80,9 @@ def tiny_vace(tmp_path_factory):
 def test_vace_matches_its_pipeline_given_no_video(open_engine, tiny_vace, prompt, options):
     engine, pipeline = open_engine(tiny_vace, method="base", **options), WanVACEPipeline.from_pretrained(tiny_vace)
     engine.generate(prompt, frames=5, steps=1)  # Another geometry's control must not linger.
-    ctx, ours = roll_out(engine, prompt, "sde")
-    assert relative_error(ours, stock(pipeline, ctx, "sde", "latent")) < 1e-4
-    assert np.abs(engine.generate(prompt).video - 255 * stock(pipeline, ctx, "sde", "np")[0]).max() < 0.55
+    run, ours = roll_out(engine, prompt, "sde")
+    assert relative_error(ours, stock(pipeline, run, "sde", "latent")) < 1e-4
+    assert np.abs(engine.generate(prompt).video - 255 * stock(pipeline, run, "sde", "np")[0]).max() < 0.55
 
 
 @pytest.mark.parametrize("pixels", [2, 8])
