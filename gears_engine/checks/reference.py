@@ -1,10 +1,7 @@
 """A checkpoint's files, run by diffusers' and transformers' own modules within the memory that is free."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,35 +9,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gears_engine.checks.comparison import Expected, Outputs
 from gears_engine.checks.streamed import StoredWeights, StreamedModule
+from gears_engine.models.model_files import ModelFiles
 from gears_engine.models.spec import ModelSpec
 from gears_engine.models.stock import Stock
 from gears_engine.weights import checkpoint, memory
-from gears_engine.weights.fingerprint import file_fingerprint, model_fingerprint
-from gears_engine.weights.lora import Lora
 
 _KEPT_SHARE = 0.6
 """Of the free memory, what may hold weights from one call to the next. The rest is for activations."""
 _VAE_SHARE = 0.1
 """Of that. The other parts that are compared at once divide the rest."""
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """Everything on disk that a video model's weights come from."""
-
-    spec: ModelSpec
-    folder: Path
-    loras: Sequence[Lora] = ()
-    transformer: Path | None = None
-    """A fine-tune that stands in for the folder's transformer."""
-
-    @functools.cached_property
-    def fingerprints(self) -> dict[str, str | None]:
-        has_fine_tune = self.transformer is not None
-        return {
-            "model": model_fingerprint(self.folder, self.spec.layout, without_transformer=has_fine_tune),
-            "transformer": file_fingerprint(self.transformer) if self.transformer else None,
-        }
 
 
 def expected_by_stock(
@@ -101,8 +78,7 @@ def plain_arithmetic() -> Iterator[None]:
 
 
 def _stream(files: ModelFiles, part: str, device: torch.device, spare: float) -> tuple[Any, StreamedModule]:
-    stored = checkpoint.read_part(files.spec, files.folder, part, files.transformer)
+    stored = files.read(part)
     module = checkpoint.empty_module(files.spec, part, stored.config)
-    loras = files.loras if part == "transformer" else ()
-    weights = StoredWeights(stored.tensors, device, spare, loras)
+    weights = StoredWeights(stored.tensors, device, spare, files.loras_of(part))
     return module, StreamedModule(module, weights)

@@ -17,10 +17,11 @@ import torch
 from gears_engine.checks.comparison import Expected, Finding
 from gears_engine.checks.convolutions import convolutions_without_plans
 from gears_engine.checks.probe import Probe, picture_for
-from gears_engine.checks.reference import ModelFiles, expected_by_stock, video_parts
+from gears_engine.checks.reference import expected_by_stock, video_parts
 from gears_engine.core.errors import GearsError
 from gears_engine.core.types import Geometry
 from gears_engine.models.backbone import Backbone
+from gears_engine.models.model_files import ModelFiles
 from gears_engine.weights.checkpoint import Modules
 from gears_engine.weights.measurements import measured_once
 from gears_kernels.rehearsal import rehearsal
@@ -78,12 +79,7 @@ def self_check(
 
     `setup` holds whatever else the arithmetic depends on, as JSON values. The verdict is cached under it.
     """
-    identity = [
-        files.fingerprints,
-        [(lora.record["sha256"], lora.record["scale"]) for lora in files.loras],
-        _code_digest(),
-        setup,
-    ]
+    identity = [files.identity, _code_digest(), setup]
     verdict = measured_once(
         "self-check",
         identity,

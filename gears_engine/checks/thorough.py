@@ -12,11 +12,12 @@ from torch import Tensor
 from gears_engine.checks import reward
 from gears_engine.checks.comparison import Finding, Outputs
 from gears_engine.checks.probe import Probe, picture_for
-from gears_engine.checks.reference import ModelFiles, expected_by_stock, video_parts
+from gears_engine.checks.reference import expected_by_stock, video_parts
 from gears_engine.core.items import Item
 from gears_engine.core.settings import Settings
 from gears_engine.core.types import Reward
 from gears_engine.models.backbone import Backbone
+from gears_engine.models.model_files import ModelFiles
 from gears_engine.models.spec import ModelSpec
 from gears_engine.models.stock import Stock, from_stock, to_stock
 from gears_engine.models.videoalign import VideoAlignFiles

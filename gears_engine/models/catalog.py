@@ -7,11 +7,12 @@ from typing import Any
 from gears_engine.core.settings import Settings
 from gears_engine.models.cogvideox import family as cogvideox
 from gears_engine.models.families import read_spec
-from gears_engine.models.spec import Companions, HubLora, ModelSpec
+from gears_engine.models.spec import Companions, ModelSpec
 from gears_engine.models.wan import defaults as wan_defaults
 from gears_engine.models.wan import family as wan
 from gears_engine.weights import layouts
 from gears_engine.weights.hub import fetch
+from gears_engine.weights.stored_model import HubLora
 
 _WAN_1_3B = ModelSpec(
     name="wan-1.3b",
@@ -79,9 +80,10 @@ def _in_four_steps(spec: ModelSpec, **differences: Any) -> ModelSpec:
 
 def _lightning(folder: str) -> tuple[HubLora, HubLora]:
     repository = "lightx2v/Wan2.2-Lightning"
+    revision = "18bccf8884ec0a078eed79785eb4ef13ea16ce1e"
     return (
-        HubLora(repository, f"{folder}/high_noise_model.safetensors", expert=0),
-        HubLora(repository, f"{folder}/low_noise_model.safetensors", expert=1),
+        HubLora(repository, f"{folder}/high_noise_model.safetensors", expert=0, revision=revision),
+        HubLora(repository, f"{folder}/low_noise_model.safetensors", expert=1, revision=revision),
     )
 
 

@@ -16,7 +16,7 @@ from gears_engine.core.settings import Settings
 from gears_engine.core.types import Diagnoser, Geometry
 from gears_engine.models.image_use import ImageUse, Size
 from gears_engine.weights.layouts import DIFFUSERS_LAYOUT, SCHEDULER_CONFIG, Layout
-from gears_engine.weights.stored_model import Networks
+from gears_engine.weights.stored_model import HubLora, Networks
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -113,15 +113,6 @@ class Companions:
     """The prompts that the model understands."""
     held_out_measure: str | None = None
     """A function of a video and its prompt that no search sees, for benchmarks of quality."""
-
-
-@dataclass(frozen=True)
-class HubLora:
-    """A LoRA that is published on the hub."""
-
-    repository: str
-    file: str
-    expert: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,7 +84,7 @@ def test_wan_2_2_is_sampled_as_its_makers_do(name, steps, shift, boundary, guida
 def test_the_5b_has_27280_tokens_and_sides_that_are_multiples_of_32():
     spec = NAMED["wan2.2-5b"]
     assert spec.video_tokens(spec.defaults.geometry) == 27_280
-    with pytest.raises(InputError, match="multiple of 32 for wan2.2-5b, not 720; use 704 or 736"):
+    with pytest.raises(InputError, match=r"multiple of 32 for wan2\.2-5b, not 720; use 704 or 736"):
         spec.settings(size=(1280, 720))
 
 

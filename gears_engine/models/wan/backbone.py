@@ -30,8 +30,7 @@ class WanBackbone(BaseBackbone[Transformer]):
     decode_modes: Sequence[DecodeMode] = tuple(DecodeMode)
 
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
-        experts = [modules.transformer, getattr(modules, "transformer_2", None)][: spec.experts]
-        super().__init__(spec, modules, [Transformer(expert, ops) for expert in experts], tuning)
+        super().__init__(spec, modules, [Transformer(expert, ops) for expert in modules.transformers], tuning)
         self._control = BlankControl(modules.transformer, modules.vae) if self._transformer.hints else None
         self._vae = modules.vae if spec.image_use else None
         # Every block stores a key and a value for each token of a prompt.
