@@ -9,16 +9,18 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from gears_engine import Tuning
 from gears_engine.models.precision import decision
+from gears_engine.models.wan.denoiser import WanDenoiser
 from gears_kernels import fp8, hopper_linear, linear
 from gears_kernels.error_measures import relative_error
 from gears_kernels.linear import Layer
 from tests.support.plugins import same_result
-from tests.support.wan import save_tiny_wan
+from tests.support.wan import save_tiny_a14b, save_tiny_wan
 
 
-def planted(tiny_wan, folder, change):
-    path = shutil.copytree(tiny_wan, folder) / "transformer" / "diffusion_pytorch_model.safetensors"
+def planted(tiny_wan, folder, change, part="transformer"):
+    path = shutil.copytree(tiny_wan, folder) / part / "diffusion_pytorch_model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors)
     save_file(tensors, path)
@@ -78,6 +80,34 @@ def test_vaces_control_blocks_are_guarded_after_its_main_ones(open_engine, tmp_p
     engine = open_engine(planted(vace, tmp_path / "model", lambda t: outlier_keys(t, "vace_blocks.1")), speed="fast")
     assert engine.environment["precision"]["kept_in_16_bits"] == {"attention": [5], "linears": []}
     assert engine.executor.backbone._transformer.blocks[6].up.weight.dtype == fp8.E4M3
+
+
+def test_the_guard_holds_int8_to_the_same_budgets(open_engine, tiny_wan, tmp_path):
+    folder = planted(tiny_wan, tmp_path / "model", outlier_keys)
+    engine = open_engine(folder, speed="fast", tuning=Tuning(int8=True))
+    assert engine.environment["precision"]["kept_in_16_bits"] == {"attention": [1], "linears": []}
+
+
+@pytest.mark.parametrize("from_image", [False, True])
+def test_each_expert_is_guarded_on_its_own_noise_levels(open_engine, tmp_path, monkeypatch, from_image):
+    healthy = save_tiny_a14b(tmp_path / "healthy", from_image=from_image)
+    engine = open_engine(planted(healthy, tmp_path / "model", outlier_keys, part="transformer_2"), speed="fast")
+    assert engine.environment["precision"]["kept_in_16_bits"] == {"attention": [3], "linears": []}
+    backbone = engine.executor.backbone
+    in_8_bits = [[block.attention_8bit for block in stack.arithmetic] for stack in backbone.stacks]
+    assert in_8_bits == [[True, True], [True, False]]
+
+    timesteps = {}
+    time_row = WanDenoiser.time_row
+
+    def noting(denoiser, timestep, next_timestep):
+        timesteps.setdefault(denoiser, []).append(timestep)
+        return time_row(denoiser, timestep, next_timestep)
+
+    monkeypatch.setattr(WanDenoiser, "time_row", noting)
+    decision.measure_errors(backbone, engine.settings)
+    high, low = timesteps.values()
+    assert min(high) >= 1000 * engine.settings.boundary > max(low)
 
 
 def test_the_decision_is_cached_and_a_damaged_or_unwritable_cache_only_costs_time(open_engine, tmp_path, monkeypatch):

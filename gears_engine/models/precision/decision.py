@@ -10,7 +10,7 @@ from torch import Tensor
 from gears_engine.core.settings import Settings
 from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.models.backbone import Backbone
-from gears_engine.models.precision.measurement import METHOD_VERSION, Errors, measure_errors
+from gears_engine.models.precision.measurement import METHOD_VERSION, Errors, guidance_for, measure_errors
 from gears_engine.weights.measurements import measured_once
 from gears_kernels.ops import ATTENTION, LINEARS
 
@@ -23,21 +23,26 @@ BlocksByPart = dict[str, list[int]]
 
 
 def use_8_bits_where_safe(backbone: Backbone, settings: Settings) -> dict[str, Any]:
-    """Switch the blocks to 8 bits, except those over budget. Returns the decision, for the run record."""
+    """Switch the blocks to 8 bits, except those over budget. Returns the decision, for the run record.
+
+    There, the blocks of a second expert are numbered on from those of the first.
+    """
     errors = _cached_errors(backbone, settings)
     over_budget: BlocksByPart = {}
     for part, block_errors in errors.items():
         over_budget[part] = [block for block, error in enumerate(block_errors) if error > BUDGETS[part]]
 
-    arithmetic = [
-        Arithmetic(
-            backbone.ops,
-            linears_8bit=_is_safe(LINEARS, block, over_budget),
-            attention_8bit=_is_safe(ATTENTION, block, over_budget),
-        )
-        for block in range(backbone.block_count)
-    ]
-    backbone.set_arithmetic(arithmetic)
+    for expert in range(backbone.expert_count):
+        first_block = expert * backbone.block_count
+        arithmetic = [
+            Arithmetic(
+                backbone.ops,
+                linears_8bit=_is_safe(LINEARS, block, over_budget),
+                attention_8bit=_is_safe(ATTENTION, block, over_budget),
+            )
+            for block in range(first_block, first_block + backbone.block_count)
+        ]
+        backbone.set_arithmetic(arithmetic, expert)
     _report(over_budget)
     record: dict[str, Any] = {"budgets": BUDGETS, "kept_in_16_bits": over_budget, "errors": errors}
     if backbone.ops.int8_timings:
@@ -60,12 +65,16 @@ def _report(over_budget: BlocksByPart) -> None:
 
 
 def _cached_errors(backbone: Backbone, settings: Settings) -> Errors:
+    if not backbone.ops.eight_bit:
+        return {}
     identity = [
         METHOD_VERSION,
         backbone.ops.chosen,
         settings.size,
         settings.frames,
-        _fingerprint(backbone.block_weights()),
+        settings.boundary,
+        guidance_for(settings),
+        [_fingerprint(backbone.block_weights(expert)) for expert in range(backbone.expert_count)],
     ]
     return measured_once("precision", identity, measure=lambda: measure_errors(backbone, settings), parse=dict)
 
