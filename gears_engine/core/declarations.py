@@ -6,11 +6,16 @@ to `declare`, each of its fields is a flag, a keyword of the API and an attribut
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple, Self
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.parsers import Parser
+
+if TYPE_CHECKING:
+    from gears_engine.core.settings import Settings
 
 
 class Option(NamedTuple):
@@ -68,13 +73,35 @@ class MethodSettings:
         """The settings, shared or its own, that cannot change the method's results."""
         return set()
 
+    def journal_parts(self) -> dict[str, Any]:
+        """What of these settings decides how a candidate looks. It goes into the keys of journal entries."""
+        return {}
+
+    def defaults(self, settings: Settings, population: int) -> dict[str, Any]:
+        """Values for its own settings that were left open because they follow from others."""
+        return {}
+
 
 DECLARED: dict[str, type[MethodSettings]] = {}
 """By the method's name. The first is the default method."""
 
 
 def declare(method: str, record: type[MethodSettings]) -> None:
+    """Methods may share a setting by inheriting it. Two settings of one name are refused."""
+    taken = {own.name: own for other in DECLARED.values() for own in fields(other)}
+    for own in fields(record):
+        if taken.get(own.name, own) is not own:
+            raise InputError(f"the setting {own.name} of {method} clashes with that of another method")
     DECLARED[method] = record
+
+
+def unknown_name(complaint: str, name: str, known: Sequence[str]) -> InputError:
+    """`complaint` is the words before the name, such as "there is no setting"."""
+    message = f"{complaint} {name!r}"
+    similar = get_close_matches(name, known, n=1)
+    if similar:
+        message += f"; did you mean {similar[0]}?"
+    return InputError(message)
 
 
 def method_options() -> dict[str, Option]:

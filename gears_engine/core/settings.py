@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from difflib import get_close_matches
 from typing import Any
 
 from gears_engine.core import parsers
-from gears_engine.core.declarations import DECLARED, Option, method_options, option_of, setting
+from gears_engine.core.declarations import DECLARED, Option, method_options, option_of, setting, unknown_name
 from gears_engine.core.errors import InputError
 from gears_engine.core.types import Geometry
+from gears_engine.sampling.few_step import FewStepSchedule
 from gears_engine.sampling.growth import Spectrum, halved
-from gears_engine.sampling.schedule import ScheduleMaker, flow_schedule
+from gears_engine.sampling.schedule import Schedule, ScheduleMaker, flow_schedule
 
 SPEEDS = ("exact", "fast", "turbo")
 TURBO: dict[str, Any] = {
@@ -26,6 +26,7 @@ SAVINGS = list(TURBO)
 """The switches that skip work."""
 MAX_SIDE = 2048
 MAX_FRAMES = 401
+MAX_POPULATION = 256
 
 _FEW_STEP_DEFAULTS: dict[str, Any] = {
     "guidance": 1.0,
@@ -52,6 +53,11 @@ class Settings:
         default=None,
         parse=parsers.whole_number(1, 10**9),
         summary="NFE per video at most; sets the population, unless that is given too",
+    )
+    population: int | None = setting(
+        default=None,
+        parse=parsers.whole_number(1, MAX_POPULATION),
+        summary="first drafts or beams (6; dlbs 4; evosearch and imagery 10)",
     )
     size: tuple[int, int] = setting(
         default=(832, 480),
@@ -233,6 +239,10 @@ class Settings:
         """A copy with `changes`, of which those that are None are left out."""
         _refuse_unknown(changes)
         given = {name: value for name, value in changes.items() if value is not None}
+        if given.get("method", self.method) != self.method:
+            given.setdefault("set", None)  # Those values were the other method's.
+        elif self.set and "set" in given:
+            given["set"] = dict(self.set) | dict(_checked("set", given["set"]))
         if "timesteps" in given or self.timesteps:
             given = self._with_timesteps_changed(given)
         elif "sampler" in given and not self.is_few_step:
@@ -250,6 +260,15 @@ class Settings:
             return given
         implied = {} if self.is_few_step else _FEW_STEP_DEFAULTS
         return implied | {"steps": None} | given
+
+    def noise_schedule(self) -> Schedule:
+        if self.sampler is None:
+            return self.make_schedule(self.steps, self.shift)
+        if self.timesteps is None:
+            levels = self.make_schedule(self.steps, self.shift).levels
+        else:
+            levels = [timestep / 1000 for timestep in (*self.timesteps, 0)]
+        return FewStepSchedule(levels, self.sampler)
 
     @property
     def geometry(self) -> Geometry:
@@ -312,6 +331,12 @@ def all_options() -> list[Option]:
     return options
 
 
+def shared_names() -> list[str]:
+    """Those of the settings that belong to no method in particular."""
+    own_options = method_options()
+    return [option.name for option in all_options() if option.name not in own_options]
+
+
 def at_speed(speed: str, changes: dict[str, Any], defaults: Settings | None = None) -> dict[str, Any]:
     """`changes` to a model's `defaults`, and the savings of the tier that they leave open."""
     if speed not in SPEEDS:
@@ -355,10 +380,5 @@ def _choice_of_method() -> Option:
 def _refuse_unknown(names: Iterable[str]) -> None:
     known = [option.name for option in all_options()]
     for name in names:
-        if name in known:
-            continue
-        message = f"there is no setting {name!r}"
-        similar = get_close_matches(name, known, n=1)
-        if similar:
-            message += f"; did you mean {similar[0]}?"
-        raise InputError(message)
+        if name not in known:
+            raise unknown_name("there is no setting", name, known)

@@ -123,6 +123,9 @@ class Diagnosis:
 class Diagnoser(ABC):
     """Rewrites prompts. All methods run on the engine's event loop, so none may block."""
 
+    expected_seconds: float = 0.0
+    """How long a reply should take. Until one has been timed, this says whether to ask ahead."""
+
     @abstractmethod
     async def diagnose(self, case: Case) -> Diagnosis:
         """Raise `EndpointError` if no candidate can be diagnosed any more."""

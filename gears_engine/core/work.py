@@ -103,8 +103,10 @@ class Rollout:
     """The key of the noise that the steps add."""
     conditioning: Conditioning
     batch_key: BatchKey
-    priority: int
+    priority: int = 0
     """Lower runs sooner."""
+    rank: int = 0
+    """Within one search, lower runs sooner, so that its candidates finish one after another."""
     growth: Growth | None = None
     """How to enlarge `state`, if that is of a smaller size. Its solver history is dropped."""
 
@@ -201,8 +203,8 @@ class ResumableExecutor(Executor, Protocol):
     async def rollout(self, rollout: Rollout, keep: Keep | None = None) -> Any:
         """`keep` is called with the last state, on any thread, once that has been computed."""
 
-    async def restore(self, values: np.ndarray, passes: int) -> Any:
-        """The state that `keep` was given, in place of a rollout of `passes`."""
+    async def restore(self, values: np.ndarray, rollout: Rollout) -> Any:
+        """The state that `keep` was given, in place of running `rollout`."""
 
 
 class ManagedExecutor(ResumableExecutor, Protocol):
@@ -215,10 +217,10 @@ class ManagedExecutor(ResumableExecutor, Protocol):
     def listen(self, listener: Listener | None) -> None:
         """Send all events to `listener` from now on, and no longer to the one before."""
 
-    def warm_up(self, settings: Settings) -> bool:
+    def warm_up(self, settings: Settings, has_image: bool = False) -> bool:
         """Compile and capture all that `settings` need. Returns whether steps are CUDA graphs."""
 
-    def measure_pace(self, settings: Settings) -> Pace:
+    def measure_pace(self, settings: Settings, has_image: bool = False) -> Pace:
         """Time the device's work. It belongs to the warm-up: no search may be running."""
 
     def slots(self, settings: Settings) -> int:

@@ -21,11 +21,15 @@ class Schedule:
         """The number of steps."""
         return len(self.levels) - 1
 
+    def timestep(self, level: float) -> float:
+        """What the transformer is told of a noise level."""
+        return timestep_of(level)
+
     def nearest(self, level: float) -> int:
         """The step whose timestep is nearest to `level`; the earlier one on a tie."""
 
         def distance(step: int) -> float:
-            return abs(timestep_of(self.levels[step]) - 1000 * level)
+            return abs(self.timestep(self.levels[step]) - 1000 * level)
 
         return min(range(len(self)), key=distance)
 
@@ -47,14 +51,14 @@ class Schedule:
         update = SAMPLERS[sampler](interval, eta) if interval.next_level > 0 else LAST_UPDATE
         return Step(
             number=start,
-            timestep=timestep_of(interval.level),
+            timestep=self.timestep(interval.level),
             p=1.0,
             q=-interval.level,
             a=update.a,
             b=update.b,
             c=update.c,
             d=update.d,
-            next_timestep=timestep_of(interval.next_level),
+            next_timestep=self.timestep(interval.next_level),
         )
 
     def steps(
@@ -65,18 +69,23 @@ class Schedule:
         eta: float = 0.0,
         history: bool = False,
         skip: int = 0,
+        runs_last: bool = True,
     ) -> list[Step]:
         """Steps `start` up to `stop`. With `history`, the first may use the estimate before it.
 
-        Up to `skip` in a row make no prediction, but never the first or the last.
+        Up to `skip` in a row make no prediction, but never the first or, with `runs_last`, the last.
         """
         steps: list[Step] = []
         previous = start - 1 if history else None
-        predicting = predicting_steps(self.levels, start, stop, skip)
+        predicting = predicting_steps(self.levels, start, stop, skip, runs_last)
         for first, end in pairwise([*predicting, stop]):
             steps += self._stride(sampler, start=first, stop=end, eta=eta, previous=previous)
             previous = first
         return steps
+
+    def noisy_step(self, number: int, history: bool = False) -> Step:
+        """Step `number` with fresh noise, for a search that chooses among such noises."""
+        return self.steps("sde", number, number + 1, history=history)[0]
 
     def jumps(self, stops: Sequence[int]) -> list[Step]:
         """First-order steps without noise, from each of `stops` to the next."""
@@ -91,12 +100,9 @@ class Schedule:
         That is the nearest one, with three exceptions:
         - Step 0 keeps nothing of the video under repair.
         - No two repairs share a step while another is free.
-        - The last step adds no noise, so an edit sampler does nothing there. It is taken only if no
-          other is left.
+        - None starts after `latest_repair_step`.
         """
-        last = len(self) - 1
-        steps_in_between = last - 1
-        latest = last - 1 if len(levels) <= steps_in_between else last
+        latest = self.latest_repair_step(len(levels))
         starts = [self.nearest(level) for level in levels]
 
         # Move each repair before the next one.
@@ -110,6 +116,25 @@ class Schedule:
             starts[i] = min(max(starts[i], floor), latest)
             floor = starts[i] + 1
         return starts
+
+    def latest_repair_step(self, repairs: int) -> int:
+        """The last step adds no noise, so an edit sampler does nothing there. It is a last resort."""
+        last = len(self) - 1
+        steps_in_between = last - 1
+        return last - 1 if repairs <= steps_in_between else last
+
+    def levels_leaving(self, shares: Sequence[float]) -> list[float]:
+        """The levels after which these falling `shares` of the steps are left.
+
+        Each leaves at least one step more than the next. One that would be pure noise is left out.
+        """
+        levels: list[float] = []
+        steps_left = 0
+        for share in reversed(shares):
+            steps_left = max(steps_left + 1, round(share * len(self)))
+            if steps_left < len(self):
+                levels.insert(0, self.levels[len(self) - steps_left])
+        return levels
 
     def _stride(
         self,

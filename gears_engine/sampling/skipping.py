@@ -13,16 +13,16 @@ _LARGEST_DRIFT = 0.08
 """Nor is a step whose level is further than this below that of the estimate that it would reuse."""
 
 
-def predicting_steps(levels: Sequence[float], start: int, stop: int, skip: int) -> list[int]:
+def predicting_steps(levels: Sequence[float], start: int, stop: int, skip: int, runs_last: bool = True) -> list[int]:
     """Those of the steps from `start` up to `stop` that run the transformer.
 
-    The first and the last always do. Up to `skip` others in a row are left out.
+    The first always does, and with `runs_last` so does the last. Up to `skip` others in a row are left out.
     """
     step_count = len(levels) - 1
     predicting: list[int] = []
     latest = start
     for number in range(start, stop):
-        is_first_or_last = number in (start, stop - 1)
+        is_first_or_last = number == start or (runs_last and number == stop - 1)
         is_early = number < _EARLY_SHARE * step_count
         is_overdue = number - latest > skip
         has_drifted = levels[latest] - levels[number] > _LARGEST_DRIFT

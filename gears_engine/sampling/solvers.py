@@ -134,11 +134,23 @@ def _released(interval: Interval, eta: float) -> Update:
     return update._replace(d=math.sqrt(variance))
 
 
+def _euler(interval: Interval, eta: float) -> Update:
+    ratio = interval.next_level / interval.level
+    return Update(a=ratio, b=1 - ratio, c=0.0, d=0.0)
+
+
+def _renoise(interval: Interval, eta: float) -> Update:
+    """A consistency model's step: the clean estimate, under noise that is all new."""
+    return Update(a=0.0, b=1 - interval.next_level, c=0.0, d=interval.next_level)
+
+
 SAMPLERS: dict[str, Callable[[Interval, float], Update]] = {
     "ode": _ode,
     "sde": _sde,
     "ma-sde-integrated": _ma_sde_integrated,
     "ma-sde": _ma_sde,
     "released": _released,
+    "euler": _euler,
+    "renoise": _renoise,
 }
 """Each is given a step's levels and eta."""

@@ -4,9 +4,10 @@
 torch, numpy or asyncio at the top of a module.
 """
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
+from gears_engine.core import plugins
 from gears_engine.core.declarations import DECLARED, MethodSettings, declare, method_options
 from gears_engine.core.errors import InputError
 from gears_engine.core.settings import Settings
@@ -16,6 +17,7 @@ from gears_engine.search.dlbs import DlbsSettings, dlbs
 from gears_engine.search.evosearch import EvoSearchSettings, evosearch
 from gears_engine.search.gears import GearsSettings, gears
 from gears_engine.search.imagery import ImagerySettings, imagery
+from gears_engine.search.keywords import as_recorded, keyword_values, refuse_unknown
 from gears_engine.search.samples import Latent, Sample
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "is_built_in",
     "method_named",
     "settings_read",
+    "with_set_checked",
 ]
 
 METHODS: dict[str, Method] = {}
@@ -49,9 +52,12 @@ _build_in("imagery", imagery, ImagerySettings)
 
 
 def method_named(name: str) -> Method:
-    if name not in METHODS:
-        raise InputError(f"method must be one of {', '.join(METHODS)}, not {name!r}")
-    return METHODS[name]
+    """A registered method, or the one that `MODULE:NAME` names, which this imports."""
+    if name in METHODS:
+        return METHODS[name]
+    if plugins.is_reference(name):
+        return plugins.load_plugin(name, "method").value
+    raise InputError(f"method must be one of {', '.join(METHODS)}, or MODULE:NAME, not {name!r}")
 
 
 def is_built_in(name: str) -> bool:
@@ -59,11 +65,30 @@ def is_built_in(name: str) -> bool:
     return method_named(name) is _BUILT_IN.get(name)
 
 
+def with_set_checked(settings: Settings) -> Settings:
+    """Refuse a bad method, or bad values in `set`. Those of a built-in method become its usual settings."""
+    if not is_built_in(settings.method):
+        keyword_values(method_named(settings.method), settings)
+        return settings
+    if not settings.set:
+        return settings
+
+    given = dict(settings.set)
+    own_names = [own.name for own in fields(DECLARED[settings.method])]
+    refuse_unknown(settings, known=own_names)
+    changed = replace(settings, set=None).changed(**given)
+    for name, value in settings.method_values:
+        if name in given and getattr(changed, name) != value:
+            raise InputError(f"{name} is given twice: as {value!r}, and in set as {given[name]!r}")
+    return changed
+
+
 def settings_read(settings: Settings) -> dict[str, Any]:
     """The settings on which the chosen method's results can depend. A user's own may read any."""
     values = settings.as_dict()
     if not is_built_in(settings.method):
-        return values
+        keywords = keyword_values(method_named(settings.method), settings)
+        return values | {"set": as_recorded(keywords) if keywords else None}
     own_settings = DECLARED[settings.method].of(settings)
     own_names = {own.name for own in fields(own_settings)}
     of_other_methods = method_options().keys() - own_names

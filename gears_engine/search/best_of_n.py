@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from gears_engine.core.declarations import MethodSettings
 from gears_engine.search.context import Context
 from gears_engine.search.samples import Sample
-from gears_engine.search.sizes import population_setting
 
 
 @dataclass(frozen=True)
 class BaseSettings(MethodSettings):
     def ignored(self) -> set[str]:
-        return {"diagnosis"}
+        # One draft needs no ranking.
+        return {"diagnosis", "population", "tiny_decoder"}
 
 
 async def base(ctx: Context) -> Sample:
@@ -20,8 +20,9 @@ async def base(ctx: Context) -> Sample:
 
 
 @dataclass(frozen=True)
-class BestOfNSettings(BaseSettings):
-    population: int | None = population_setting()
+class BestOfNSettings(MethodSettings):
+    def ignored(self) -> set[str]:
+        return {"diagnosis"}
 
 
 async def best_of_n(ctx: Context) -> Sample:

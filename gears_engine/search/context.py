@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gears_engine.core.errors import SearchError
+from gears_engine.core.declarations import DECLARED, MethodSettings
+from gears_engine.core.errors import InputError, SearchError
 from gears_engine.core.items import Item
 from gears_engine.core.result import Cost
-from gears_engine.core.scoring import to_scores
 from gears_engine.core.settings import Settings
-from gears_engine.core.types import Candidate, Case, Diagnosis, Fallback, Focus
-from gears_engine.core.work import BatchKey, Conditioning, Executor, GuidedStep, Noising, Rollout
+from gears_engine.core.types import Candidate, Fallback, Focus
+from gears_engine.core.work import Conditioning, Executor, Noising, Rollout
 from gears_engine.sampling.solvers import Step
-from gears_engine.search.noise_keys import mllm_seed, noise_key
+from gears_engine.search.course import Course, Leg, grown_first
+from gears_engine.search.judge import Judge, Watcher
+from gears_engine.search.keywords import keyword_values
+from gears_engine.search.noise_keys import noise_key
+from gears_engine.search.rewriter import Rewriter
 from gears_engine.search.samples import Fitness, Latent, Sample, total
-from gears_engine.search.shortening import shortened
 from gears_engine.search.sizes import sizes_of
 
 if TYPE_CHECKING:
     from asyncio import Task
 
 T = TypeVar("T")
+
+EDIT_ETA = 0.5
+"""The paper's strength of an edit sampler's noise."""
 
 
 class Context:
@@ -36,14 +43,29 @@ class Context:
         item: Item,
         settings: Settings,
         priority: int = 0,
+        *,
+        on_scored: Watcher | None = None,
+        on_best: Watcher | None = None,
+        began: Callable[[], Awaitable[object]] | None = None,
+        idle_passes: Callable[[], float] | None = None,
     ) -> None:
-        from gears_engine.search.concurrency import Tasks  # asyncio would slow down `gears --help`.
+        """The keywords are the engine's hooks.
+
+        `on_scored` gets every sample, and a finalist once more with its full scores. `on_best` gets
+        each that has the best total so far. The time limit runs from when `began` returns.
+        `idle_passes` says how many passes' time the device would lose if it had to wait for a diagnosis
+        now, which is 0 while it has other searches to serve.
+        """
+        # asyncio would slow down `gears --help`.
+        from gears_engine.search.concurrency import Tasks
+        from gears_engine.search.time_limit import TimeLimit
 
         if item.negative_prompt is not None:
             settings = settings.changed(negative_prompt=item.negative_prompt)
+        self._course = Course(settings, has_image=item.image is not None)
         self.settings = settings
         self.sizes = sizes_of(settings)
-        self.schedule = settings.make_schedule(settings.steps, settings.shift)
+        self.schedule = self._course.schedule
         self.prompt = item.prompt
         self.image = item.image
         self.expanded_prompt: str | None = None
@@ -52,38 +74,95 @@ class Context:
         self.cost = Cost()
         self.candidates: list[Candidate] = []
         self.fallbacks: list[Fallback] = []
+        self.cut_short = False
+        """Whether the time limit ended the search."""
 
         seed = item.seeded().seed
         assert seed is not None
         self._seed = seed
         self._executor = executor
         self._priority = priority
-        self._batch_key = BatchKey.of(settings, has_image=item.image is not None)
+        self._idle_passes = idle_passes
         self._grid = self.schedule.steps("sde", 0, len(self.schedule))
         self._tasks = Tasks()
+        self._time_limit = TimeLimit(settings.time_limit, began)
+
+        ignored = DECLARED.get(settings.method, MethodSettings).of(settings).ignored()
+        self._judge = Judge(
+            executor=executor,
+            settings=settings,
+            prompt=item.prompt,
+            batch_key=self._course.decoding_key,
+            asks_for_previews=settings.tiny_decoder and "tiny_decoder" not in ignored,
+            cost=self.cost,
+            candidates=self.candidates,
+            fallbacks=self.fallbacks,
+            on_scored=on_scored,
+            on_best=on_best,
+        )
+        self._rewriter = Rewriter(
+            executor=executor,
+            item=item,
+            seed=seed,
+            cost=self.cost,
+            fallbacks=self.fallbacks,
+            start=self._tasks.start,
+        )
 
     async def run(self, method: Method) -> Sample:
         """Run a search, then put the record in an order that does not depend on timing."""
-        if self.settings.expand_prompt:
-            await self._expand()
-        self._note_if_too_long("prompt", self.expanded_prompt or self.prompt)
-        self._note_if_too_long("negative prompt", self.settings.negative_prompt or "")
         try:
-            winner = await method(self)
+            winner = await self._search_in_time(method)
+            await self._tasks.cancel_all()
+            if winner.candidate.is_preview:
+                winner = await self._decide_in_full(winner)
         finally:
             await self._tasks.cancel_all()
+            self._rewriter.forget()
+            self._judge.leader = None
         # The id's length comes first, so that c10 follows c9.
         self.candidates.sort(key=lambda each: (each.round, len(each.id), each.id))
         self.fallbacks.sort(key=lambda each: (each.candidate or "", each.stage, each.reason))
         return winner
 
+    async def _search_in_time(self, method: Method) -> Sample:
+        seconds = self.settings.time_limit
+        if seconds is None:
+            return await self._search(method)
+        search = await self._tasks.until(self._search(method), deadline=self._time_limit.reached())
+        if search.done():
+            return search.result()
+
+        self.cut_short = True
+        self.fallbacks.append(Fallback("time_limit", f"the search was cut short by its limit of {seconds:g} s"))
+        assert self._judge.leader is not None  # The limit is not reached before there is one.
+        return self._judge.leader
+
+    async def _search(self, method: Method) -> Sample:
+        if self.settings.expand_prompt:
+            self.expanded_prompt = await self._rewriter.expand()
+        self._rewriter.note_if_too_long("prompt", self.expanded_prompt or self.prompt)
+        self._rewriter.note_if_too_long("negative prompt", self.settings.negative_prompt or "")
+
+        searching = method(self, **keyword_values(method, self.settings))
+        if not inspect.isawaitable(searching):
+            raise InputError(f"the method {self.settings.method} must be defined with `async def`")
+        return _checked_winner(await searching, self.settings.method)
+
+    async def _decide_in_full(self, winner: Sample) -> Sample:
+        """The tiny decoder has chosen the finalists, and only their full scores choose among them."""
+        finalists, fitness = self._judge.finalists_with(winner)
+        rescored = await self.gather(self._judge.in_full(sample) for sample in finalists)
+        return self.best(rescored, fitness)
+
     # Adding noise. It costs nothing, because it is only noted until the next rollout starts.
 
     def noise(self, name: str) -> Latent:
         """Pure noise, before the first step."""
-        noising = self._noising(name, keep=0.0, std=1.0)
+        _, noise_weight = self.schedule.mixture(0)  # A few distilled models start just below 1.
+        noising = self._noising(name, keep=0.0, std=noise_weight)
         prompt = self.expanded_prompt or self.prompt
-        return Latent(name=name, prompt=prompt, step=0, noisings=(noising,))
+        return Latent(name=name, prompt=prompt, step=0, noisings=(noising,), is_small=self._course.growth_step > 0)
 
     def renoise(self, clean: Latent, level: float, name: str, prompt: str | None = None) -> Latent:
         """Take a clean latent back to the step nearest `level`, with no solver history."""
@@ -105,6 +184,7 @@ class Context:
             state=clean.state,
             noisings=(*clean.noisings, noising),
             level=self.schedule.levels[step],
+            is_small=clean.is_small,
         )
 
     def mutate(self, latent: Latent, name: str, keep: float = 1.0, std: float = 0.0) -> Latent:
@@ -127,28 +207,37 @@ class Context:
 
     # Denoising.
 
-    async def rollout(self, latent: Latent, sampler: str = "sde", until: int | None = None) -> Latent:
-        """Denoise up to step `until`, by default to the end.
+    async def rollout(
+        self,
+        latent: Latent,
+        sampler: str = "sde",
+        until: int | None = None,
+        eta: float = EDIT_ETA,
+    ) -> Latent:
+        """Denoise up to step `until`, by default to the end. `eta` is for the edit samplers.
 
         Unless work is skipped, stopping on the way does not change the result.
         """
         stop = len(self.schedule) if until is None else until
-        steps = self.schedule.steps(
-            sampler,
-            start=latent.step,
-            stop=stop,
-            eta=self.settings.eta,  # GEARS declares it, but any method may use an edit sampler.
-            history=latent.has_history,
-            skip=self.settings.skip_steps,
-        )
-        return await self._take(latent, steps, stop)
+        return await self._take(latent, self._legs(latent, sampler, stop, eta), stop)
+
+    def passes_from(self, latent: Latent) -> float:
+        """What a budget would be charged for denoising `latent` to the end."""
+        legs = self._legs(latent, "sde", len(self.schedule), EDIT_ETA)
+        small_legs = [leg for leg in legs if leg.is_small]
+        return self._course.in_full_passes(nfe=_passes(legs), small_nfe=_passes(small_legs))
 
     async def branch(self, latent: Latent, names: Iterable[str]) -> list[Latent]:
-        """One SDE step for each name, at the cost of one: the children differ only in its noise."""
-        stop = latent.step + 1
-        step = self.schedule.steps("sde", latent.step, stop, history=latent.has_history)[0]
-        step_without_noise = step._replace(d=0.0)
-        mean = await self._take(latent, [step_without_noise], stop)
+        """One noisy step for each name, at the cost of one: the children differ only in its noise."""
+        course = self._course
+        if latent.is_small and latent.step >= course.growth_step:
+            legs = course.through_growth("sde", start=latent.step, stop=latent.step, eta=0, history=False, skip=0)
+            latent = await self._take(latent, legs, stop=latent.step)
+
+        step = self.schedule.noisy_step(latent.step, latent.has_history)
+        without_noise = [step._replace(d=0.0)]
+        legs = [course.small_leg(without_noise)] if latent.is_small else course.full_legs(without_noise)
+        mean = await self._take(latent, legs, stop=latent.step + 1)
 
         children = []
         for name in names:
@@ -158,58 +247,84 @@ class Context:
         return children
 
     async def look_ahead(self, latent: Latent, jumps: int) -> Latent:
-        """A rough clean latent, by at most `jumps` deterministic steps.
+        """A rough clean latent of full size, by at most `jumps` deterministic steps.
 
         They go between timesteps of the grid that are spaced as evenly as it allows.
         """
+        start = self._course.enlargement.rejoining_step(latent.step) if latent.is_small else latent.step
         end = len(self.schedule)
-        stops = {latent.step, end}
-        ahead = self._grid[latent.step :]
+        stops = {start, end}
+        ahead = self._grid[start:]
         if ahead:
             for jump in range(1, jumps):
                 timestep = ahead[0].timestep * jump / jumps
                 stops.add(_nearest_step(ahead, timestep).number)
-        steps = self.schedule.jumps(sorted(stops))
-        return await self._take(latent, steps, end)
+        legs = self._course.full_legs(self.schedule.jumps(sorted(stops)))
+        if latent.is_small:
+            legs = grown_first(legs, grows_at=latent.step)
+        return await self._take(latent, legs, end)
 
-    async def _take(self, latent: Latent, steps: Sequence[Step], stop: int) -> Latent:
-        """Have the executor take `steps`, which end before step `stop`."""
-        if not steps:
+    def _legs(self, latent: Latent, sampler: str, stop: int, eta: float) -> list[Leg]:
+        return self._course.rollout(
+            sampler,
+            start=latent.step,
+            stop=stop,
+            eta=eta,
+            history=latent.has_history,
+            is_small=latent.is_small,
+            skip=self.settings.skip_steps,
+        )
+
+    async def _take(self, latent: Latent, legs: Sequence[Leg], stop: int) -> Latent:
+        """Have the executor take `legs`, which end before step `stop`."""
+        if not legs:
             return latent
-        rollout = Rollout(
+        if legs[0].grows_at is not None and latent.noisings:
+            # That noise is of the small size, and an executor adds noise only after growing.
+            standing_still = Step(number=latent.step, timestep=0, p=0.0, q=0.0, a=1.0, b=0.0, c=0.0, d=0.0)
+            legs = [self._course.small_leg([standing_still]), *legs]
+
+        self._spend(legs)
+        state = latent.state
+        noisings = latent.noisings
+        for leg in legs:
+            state = await self._executor.rollout(self._request(latent, leg, state, noisings))
+            noisings = ()
+        return replace(latent, step=stop, state=state, has_history=True, noisings=(), is_small=legs[-1].is_small)
+
+    def _request(self, latent: Latent, leg: Leg, state: Any, noisings: Sequence[Noising]) -> Rollout:
+        growth = None
+        if leg.grows_at is not None:
+            growth = self._course.enlargement.growth(leg.grows_at, key=self._key(latent.name, "growth"))
+        # A grown latent takes some steps a second time, and must not meet the same noise again.
+        purpose = "small steps" if leg.is_small else "steps"
+        return Rollout(
             name=latent.name,
-            state=latent.state,
-            noisings=latent.noisings,
-            steps=[self._guided(step, is_first=step is steps[0]) for step in steps],
-            key=self._key(latent.name, "steps"),
+            state=state,
+            growth=growth,
+            noisings=noisings,
+            steps=leg.steps,
+            key=self._key(latent.name, purpose),
             conditioning=Conditioning(
                 text=latent.prompt,
                 negative_text=self.settings.negative_prompt,
                 image=self.image,
             ),
-            batch_key=self._batch_key,
+            batch_key=leg.batch_key,
             priority=self._priority,
+            rank=self._tasks.rank(),
         )
-        self._spend(rollout.nfe)
-        state = await self._executor.rollout(rollout)
-        return replace(latent, step=stop, state=state, has_history=True, noisings=())
 
-    def _guided(self, step: Step, is_first: bool) -> GuidedStep:
-        level = self.schedule.levels[step.number]
-        # A rollout's first step runs every branch, so no guidance difference outlives its rollout.
-        reuses_guidance = level < self.settings.reuse_guidance and not is_first
-        if step.q == 0:
-            passes = 0  # It needs no prediction.
-        elif reuses_guidance:
-            passes = 1
-        else:
-            passes = self.settings.branches
-        return GuidedStep(solver=step, guidance=self.settings.guidance, passes=passes)
+    @property
+    def spent(self) -> float:
+        """The passes that count against the budget so far."""
+        return self._course.in_full_passes(self.cost.nfe, self.cost.small_nfe)
 
-    def _spend(self, nfe: int) -> None:
-        self.cost.nfe += nfe
+    def _spend(self, legs: Sequence[Leg]) -> None:
+        self.cost.nfe += _passes(legs)
+        self.cost.small_nfe += _passes(leg for leg in legs if leg.is_small)
         budget = self.settings.budget
-        if budget is not None and self.cost.nfe > budget:
+        if budget is not None and self.spent > budget:
             raise SearchError(f"{self.settings.method} asked for more than its budget of {budget} NFE")
 
     # Scoring.
@@ -225,9 +340,8 @@ class Context:
 
         Values that are not finite make the sample invalid.
         """
-        self.cost.decodes += 1
-        evaluation = await self._executor.evaluate(clean.state, self._batch_key, self.prompt)
-        video = evaluation.video
+        if clean.is_small:
+            raise SearchError(f"{clean.name} is still at half size; score what rollout or look_ahead makes of it")
         candidate = Candidate(
             id=name or clean.name,
             parent=parent.candidate.id if parent else None,
@@ -236,23 +350,10 @@ class Context:
             scores=None,
             level=clean.level,
         )
-        if video.note:
-            self.fallbacks.append(Fallback("decode", video.note, candidate.id))
-
-        fault = video.fault
-        scores = None if fault else to_scores(evaluation.scores, self.settings.reward_weights)
-        if not fault and scores is None:
-            fault = "the reward is not finite"
-        if fault:
-            candidate.route = "invalid"
-            self.fallbacks.append(Fallback("score", fault, candidate.id))
-        else:
-            candidate.scores = scores
-
-        if self.settings.keep_candidates:
-            candidate.video = video.frames.copy()  # The original is page-locked.
-        self.candidates.append(candidate)
-        return Sample(candidate, latent=clean, frames=video.frames)
+        sample = await self._judge.score(clean, candidate)
+        if sample.valid:
+            self._time_limit.note_video()
+        return sample
 
     async def draft(self, number: int) -> Sample:
         """A plain sample. Draft `number` of a seed is the same video in every method."""
@@ -260,73 +361,32 @@ class Context:
         return await self.score(clean)
 
     def best(self, samples: Iterable[Sample], fitness: Fitness = total) -> Sample:
-        """The fittest valid sample; the first of equals."""
-        valid = [sample for sample in samples if sample.valid]
-        if not valid:
-            reasons = {fallback.reason for fallback in self.fallbacks if fallback.stage == "score"}
-            raise SearchError(f"no candidate is usable: {'; '.join(sorted(reasons))}")
-        return max(valid, key=lambda sample: fitness(sample.scores))
+        """The fittest valid sample; the first of equals.
+
+        If the method returns it and it is a preview, it and the runner-up are the finalists.
+        """
+        return self._judge.best(samples, fitness)
 
     # Rewriting prompts.
 
     async def diagnose(self, sample: Sample, focus: Focus) -> str:
         """A prompt under which to repair `sample`: the diagnoser's, or its own if there is none."""
-        from gears_engine.core.video import keyframes  # numpy would slow down `gears --help`.
-
-        name = sample.candidate.id
-        current_prompt = sample.latent.prompt
         if not self.settings.diagnosis:
-            return current_prompt
-        self.cost.mllm_calls += 1
-        case = Case(
-            original_prompt=self.prompt,
-            prompt=current_prompt,
-            focus=focus,
-            scores=sample.scores,
-            keyframes=keyframes(sample.frames),
-            seed=mllm_seed(self._seed, name, purpose=f"diagnosis {focus}"),
-            image=self.image,
-        )
-        diagnosis = await self._executor.diagnose(case)
-        rewritten = self._rewritten_prompt(diagnosis, stage="diagnosis", candidate=name)
-        return rewritten or current_prompt
+            return sample.latent.prompt
+        return await self._rewriter.diagnose(sample, focus)
 
-    async def _expand(self) -> None:
-        self.cost.mllm_calls += 1
-        seed = mllm_seed(self._seed, name="prompt", purpose="expansion")
-        expansion = await self._executor.expand(self.prompt, seed)
-        self.expanded_prompt = self._rewritten_prompt(expansion, stage="expansion", candidate=None)
+    def would_idle(self, passes: float) -> bool:
+        """Whether the device would wait for a diagnosis that is asked with only `passes` left to run."""
+        return self._idle_passes is not None and passes < self._idle_passes()
 
-    def _rewritten_prompt(
-        self,
-        diagnosis: Diagnosis,
-        stage: str,
-        candidate: str | None,
-    ) -> str | None:
-        """The diagnoser's prompt, cut to fit the text encoder. Its tokens are counted."""
-        self.cost.mllm_input_tokens += diagnosis.input_tokens
-        self.cost.mllm_output_tokens += diagnosis.output_tokens
-        prompt = diagnosis.prompt or ""
-        if not prompt.strip():
-            reason = diagnosis.reason or "no prompt was returned"
-            self.fallbacks.append(Fallback(stage, reason, candidate))
-            return None
+    def diagnose_ahead(self, sample: Sample, focus: Focus) -> None:
+        """Ask now for what `diagnose` may want later. It changes no result, but may waste a call."""
+        if self.settings.diagnosis:
+            self._rewriter.ask_ahead(sample, focus)
 
-        count_tokens = self._executor.count_tokens
-        limit = self._executor.token_limit
-        tokens = count_tokens(prompt)
-        if tokens > limit:
-            prompt = shortened(prompt, count_tokens, limit)
-            reason = f"the rewritten prompt was cut from {tokens} to {count_tokens(prompt)} tokens"
-            self.fallbacks.append(Fallback("text", reason, candidate))
-        return prompt
-
-    def _note_if_too_long(self, kind: str, text: str) -> None:
-        tokens = self._executor.count_tokens(text)
-        limit = self._executor.token_limit
-        if tokens > limit:
-            reason = f"the {kind} has {tokens} tokens; the model reads {limit}"
-            self.fallbacks.append(Fallback("text", reason))
+    def withdraw_diagnosis(self, sample: Sample, focus: Focus) -> None:
+        """Say that what was asked ahead, if anything, is not needed."""
+        self._rewriter.withdraw(sample, focus)
 
     # Running work together, so that it shares the transformer's passes.
 
@@ -343,8 +403,8 @@ class Context:
         work: Iterable[Coroutine[Any, Any, Sample]],
         fitness: Fitness = total,
     ) -> list[Sample]:
-        """Like `gather`, but only the `best` of the samples keeps its latent and frames."""
-        return await self._tasks.contest(work, choose_best=partial(self.best, fitness=fitness))
+        """Like `gather`, but only a sample that may yet win keeps its latent and frames."""
+        return await self._tasks.contest(work, choose_leaders=partial(self._judge.leaders, fitness=fitness))
 
     def as_scored(self, pool: Sequence[Task[Sample]]) -> AsyncIterator[tuple[list[Sample], int]]:
         """Each time more of `pool` is done, yield its valid samples and how many are pending.
@@ -358,8 +418,24 @@ class Context:
         return await self._tasks.results(pool)
 
 
-Method = Callable[[Context], Coroutine[Any, Any, Sample]]
+Method = Callable[..., Coroutine[Any, Any, Sample]]
+"""It is given a `Context`, and its own settings as keywords."""
 
 
 def _nearest_step(steps: Sequence[Step], timestep: float) -> Step:
     return min(steps, key=lambda step: abs(step.timestep - timestep))
+
+
+def _passes(legs: Iterable[Leg]) -> int:
+    return sum(step.passes for leg in legs for step in leg.steps)
+
+
+def _checked_winner(returned: object, method: str) -> Sample:
+    """A user's method may return anything."""
+    if not isinstance(returned, Sample):
+        found = f"a {type(returned).__name__}"
+    elif returned.is_released:
+        found = "one that it released"
+    else:
+        return returned
+    raise SearchError(f"the method {method} must return a Sample with its video, not {found}")

@@ -11,14 +11,12 @@ from gears_engine.core import parsers
 from gears_engine.core.declarations import MethodSettings, setting
 from gears_engine.search.context import Context
 from gears_engine.search.samples import Latent, Sample
-from gears_engine.search.sizes import population_setting
 
 
 @dataclass(frozen=True)
 class DlbsSettings(MethodSettings):
     default_population = 4
 
-    population: int | None = population_setting()
     children: int = setting(
         default=2,
         parse=parsers.whole_number(1, 64),

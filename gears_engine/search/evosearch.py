@@ -3,24 +3,32 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gears_engine.core import parsers
 from gears_engine.core.declarations import MethodSettings, setting
 from gears_engine.core.errors import InputError
+from gears_engine.core.settings import MAX_POPULATION, Settings
 from gears_engine.search.context import Context
 from gears_engine.search.samples import Fitness, Latent, Sample, total
-from gears_engine.search.sizes import MAX_POPULATION, Sizes, population_setting
 
 _TOURNAMENT_SHARE = 0.9
 """This share of all candidates so far enters each tournament."""
+_MOST_DEFAULT_ELITES = 2
+
+
+class Generations(NamedTuple):
+    """The size of the first generation and of each later one, and how many of those are not mutated."""
+
+    population: int
+    offspring: int
+    elites: int
 
 
 @dataclass(frozen=True)
 class EvoSearchSettings(MethodSettings):
     default_population = 10
 
-    population: int | None = population_setting()
     evolve_at: tuple[float, ...] = setting(
         default=(0.1, 0.4, 0.6, 0.9),
         parse=parsers.several(parsers.number(0, 1)),
@@ -53,6 +61,20 @@ class EvoSearchSettings(MethodSettings):
     def ignored(self) -> set[str]:
         return {"diagnosis"}
 
+    def defaults(self, settings: Settings, population: int) -> dict[str, Any]:
+        sizes = self.generations(settings, population)
+        return {"offspring": sizes.offspring, "elites": sizes.elites}
+
+    def generations(self, settings: Settings, population: int) -> Generations:
+        offspring = self.offspring or max(1, round(population / 2), self.elites or 0)
+        if self.elites is not None:
+            elites = self.elites
+        elif settings.sampler == "euler":
+            elites = 0  # With no noise in the steps, an elite would only make its parent's video again.
+        else:
+            elites = min(_MOST_DEFAULT_ELITES, offspring // 2)
+        return Generations(population, offspring, elites)
+
 
 class _Member(NamedTuple):
     latent: Latent
@@ -64,10 +86,11 @@ _Archive = dict[str, Latent]
 
 
 async def evosearch(ctx: Context) -> Sample:
-    return await evolve(ctx, ctx.sizes, fitness=total)
+    sizes = EvoSearchSettings.of(ctx.settings).generations(ctx.settings, ctx.sizes.population)
+    return await evolve(ctx, sizes, fitness=total)
 
 
-async def evolve(ctx: Context, sizes: Sizes, fitness: Fitness) -> Sample:
+async def evolve(ctx: Context, sizes: Generations, fitness: Fitness) -> Sample:
     settings = EvoSearchSettings.of(ctx.settings)
     breeding_steps = _breeding_steps(settings.evolve_at, step_count=len(ctx.schedule))
     archives: dict[int, _Archive] = {step: {} for step in breeding_steps}
@@ -113,7 +136,7 @@ def _breed(
     ranked: list[Sample],
     archive: _Archive,
     generation: int,
-    sizes: Sizes,
+    sizes: Generations,
 ) -> list[_Member]:
     """The elites as they are, then mutants of the winners of tournaments."""
     elite_count = min(sizes.elites, len(ranked))
@@ -137,10 +160,14 @@ def _tournament_winner(ctx: Context, ranked: list[Sample], name: str) -> Sample:
 
 
 def _mutant(ctx: Context, latent: Latent, name: str, generation: int) -> Latent:
+    beta = EvoSearchSettings.of(ctx.settings).mutation
+    keep = math.sqrt(1 - beta**2)
+    if ctx.settings.is_few_step:
+        # A long step's noise would leave the trained level. This mixture keeps the amount of noise.
+        return ctx.mutate(latent, name, keep=keep, std=beta * ctx.schedule.levels[latent.step])
     if generation == 1:
         # The latent is still close to pure noise, and this mixture keeps its variance.
-        beta = EvoSearchSettings.of(ctx.settings).mutation
-        return ctx.mutate(latent, name, keep=math.sqrt(1 - beta**2), std=beta)
+        return ctx.mutate(latent, name, keep=keep, std=beta)
     # Later mutations add as much noise as the SDE does at that step.
-    step = ctx.schedule.steps("sde", latent.step, latent.step + 1)[0]
+    step = ctx.schedule.noisy_step(latent.step)
     return ctx.mutate(latent, name, std=step.d)

@@ -4,34 +4,37 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gears_engine.core import parsers
 from gears_engine.core.declarations import MethodSettings, setting
 from gears_engine.core.errors import InputError
+from gears_engine.core.settings import MAX_POPULATION, Settings
 from gears_engine.core.types import Focus
 from gears_engine.search import routing
-from gears_engine.search.context import Context
-from gears_engine.search.samples import Sample
-from gears_engine.search.sizes import MAX_POPULATION, population_setting
+from gears_engine.search.context import EDIT_ETA, Context
+from gears_engine.search.samples import Latent, Sample
 
 if TYPE_CHECKING:
     from asyncio import Task
 
+_PAPERS_CHECKPOINTS = (1.0, 0.6, 0.3)
+_PAPERS_SHARES_LEFT = (12 / 50, 4 / 50)
+"""The share of Wan2.1's steps that is left at each of the paper's two repair levels."""
+
 
 @dataclass(frozen=True)
 class GearsSettings(MethodSettings):
-    checkpoints: tuple[float, ...] = setting(
-        default=(1.0, 0.6, 0.3),
+    checkpoints: tuple[float, ...] | None = setting(
+        default=None,
         parse=parsers.several(parsers.number(0, 1)),
-        summary="1, then the falling noise levels of the repairs",
+        summary="1, then the falling noise levels of the repairs (1,0.6,0.3)",
     )
     alpha: int = setting(
         default=1,
         parse=parsers.whole_number(0, 1000),
         summary="the first ALPHA repairs are for motion, the rest for appearance",
     )
-    population: int | None = population_setting()
     keep: int = setting(
         default=4,
         parse=parsers.whole_number(1, MAX_POPULATION),
@@ -43,7 +46,7 @@ class GearsSettings(MethodSettings):
         summary="share of the kept candidates to repair, rounded up",
     )
     eta: float = setting(
-        default=0.5,
+        default=EDIT_ETA,
         parse=parsers.number(0, 10),
         summary="strength of the edit sampler's noise",
     )
@@ -69,6 +72,8 @@ class GearsSettings(MethodSettings):
     )
 
     def __post_init__(self) -> None:
+        if self.checkpoints is None:
+            return
         levels = list(self.checkpoints)
         falls = all(high > low for high, low in pairwise(levels))
         if not levels or levels[0] != 1 or not falls or levels[-1] == 0:
@@ -77,12 +82,27 @@ class GearsSettings(MethodSettings):
     def ignored(self) -> set[str]:
         return {"eta"} if self.edit_sampler == "sde" else set()
 
+    def journal_parts(self) -> dict[str, Any]:
+        return {"repairs": [self.checkpoints, self.repair_steps, self.edit_sampler, self.eta, self.loop]}
+
+    def defaults(self, settings: Settings, population: int) -> dict[str, Any]:
+        return {"checkpoints": self.levels(settings)}
+
+    def levels(self, settings: Settings) -> tuple[float, ...]:
+        """The checkpoints that were given, or else those that suit the model."""
+        if self.checkpoints is not None:
+            return self.checkpoints
+        if settings.experts == 1 and not settings.is_few_step:
+            return _PAPERS_CHECKPOINTS
+        # On these schedules the paper's levels would leave a repair hardly a step.
+        return 1.0, *settings.noise_schedule().levels_leaving(_PAPERS_SHARES_LEFT)
+
 
 async def gears(ctx: Context) -> Sample:
     settings = GearsSettings.of(ctx.settings)
     pool = [ctx.start(ctx.draft(number)) for number in range(ctx.sizes.population)]
     passed_the_gate: list[Sample] = []
-    for checkpoint in range(1, len(settings.checkpoints)):
+    for checkpoint in range(1, len(settings.levels(ctx.settings))):
         kept, repairs = await _route(ctx, settings, pool, checkpoint)
         passed_the_gate += kept
         # The order of the next pool settles ties at the next gate.
@@ -105,6 +125,7 @@ async def _route(
     """Equations 8 to 10: the samples that pass the gate, and the weak ones' running repairs."""
     focus: Focus = "mq" if checkpoint <= settings.alpha else "vq"
     repairs: dict[Sample, Task[Sample]] = {}
+    passes_each = _passes_each(ctx, settings, checkpoint - 1)
 
     # A repair starts as soon as its route is certain, so the MLLM works beside the last rollouts.
     async for scored, pending in ctx.as_scored(pool):
@@ -119,13 +140,21 @@ async def _route(
         kept = [scored[position] for position in routing.gate(scores, settings.keep)]
         for sample in scored:
             if sample not in kept:
+                ctx.withdraw_diagnosis(sample, focus)
                 sample.release()
+
+        # Once the next score is in, only the other pending rollouts are left to hide a diagnosis.
+        if pending and ctx.would_idle(passes=(pending - 1) * passes_each):
+            for sample in kept:
+                if sample not in repairs:
+                    ctx.diagnose_ahead(sample, focus)
 
     for sample in scored:
         if sample in repairs:
             sample.candidate.route = "recycled"
         elif sample in kept:
             sample.candidate.route = "elite"
+            ctx.withdraw_diagnosis(sample, focus)
         else:
             sample.candidate.route = "discarded"
     return kept, repairs
@@ -145,7 +174,7 @@ async def _repair(
 
     prompt = await ctx.diagnose(weak, focus)
     noisy = ctx.renoise_to_step(weak.latent, start, f"{name} edit", prompt)
-    clean = await ctx.rollout(noisy, settings.edit_sampler)
+    clean = await ctx.rollout(noisy, settings.edit_sampler, eta=settings.eta)
 
     # Before another checkpoint, the edit is re-noised and denoised once more, by the plain sampler.
     if checkpoint + 1 in starts:
@@ -158,9 +187,17 @@ async def _repair(
     return repaired
 
 
+def _passes_each(ctx: Context, settings: GearsSettings, checkpoint: int) -> float:
+    """About what one candidate of a checkpoint costs, if another checkpoint follows."""
+    if checkpoint == 0:
+        return ctx.passes_from(ctx.noise("any draft"))
+    start = _start_steps(ctx, settings)[checkpoint]
+    return 2 * ctx.passes_from(Latent(name="any repair", prompt=ctx.prompt, step=start))
+
+
 def _start_steps(ctx: Context, settings: GearsSettings) -> dict[int, int]:
     """The step at which each checkpoint's repairs start. Checkpoint 0 is the drafts."""
-    levels = settings.checkpoints[1:]
+    levels = settings.levels(ctx.settings)[1:]
     if settings.repair_steps == "nearest":
         steps = [ctx.schedule.nearest(level) for level in levels]
     else:

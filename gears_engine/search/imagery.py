@@ -11,9 +11,8 @@ from gears_engine.core import parsers
 from gears_engine.core.declarations import setting
 from gears_engine.core.types import Scores
 from gears_engine.search.context import Context
-from gears_engine.search.evosearch import EvoSearchSettings, evolve
+from gears_engine.search.evosearch import EvoSearchSettings, Generations, evolve
 from gears_engine.search.samples import Sample
-from gears_engine.search.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -26,11 +25,13 @@ class ImagerySettings(EvoSearchSettings):
 
 
 async def imagery(ctx: Context) -> Sample:
-    distance = ImagerySettings.of(ctx.settings).semantic_distance
-    widened = Sizes(
-        population=round(ctx.sizes.population * (1 + distance)),
-        offspring=round(ctx.sizes.offspring * (1 + distance)),
-        elites=ctx.sizes.elites,
+    settings = ImagerySettings.of(ctx.settings)
+    distance = settings.semantic_distance
+    sizes = settings.generations(ctx.settings, ctx.sizes.population)
+    widened = Generations(
+        population=round(sizes.population * (1 + distance)),
+        offspring=round(sizes.offspring * (1 + distance)),
+        elites=sizes.elites,
     )
     _, motion_weight, _ = ctx.settings.reward_weights
 

@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from gears_engine.core.declarations import DECLARED
 from gears_engine.core.errors import InputError
 from gears_engine.core.items import Item
 from gears_engine.core.result import Cost
-from gears_engine.core.settings import Settings
+from gears_engine.core.settings import MAX_POPULATION, Settings
 from gears_engine.core.types import Case, Diagnosis, Frames
 from gears_engine.core.work import BatchKey, Decoded, Executor, Rollout
-from gears_engine.search import Context, Method, is_built_in, method_named
-from gears_engine.search.sizes import MAX_POPULATION, sizes_of
+from gears_engine.search import Context, Method, is_built_in, method_named, with_set_checked
+from gears_engine.search.sizes import sizes_of
 
 _REQUESTS_PER_MEMBER = 1000
 """Where the plan of a user's method stops, for each member of its population.
@@ -37,6 +38,8 @@ class PlannedCost(Cost):
 
     It may be waiting for a good score, and planned scores are zero.
     """
+    charged: float = 0
+    """What counts against a budget: `nfe`, with each small pass at its share of a full one."""
 
 
 class IdleExecutor(Executor):
@@ -97,26 +100,28 @@ class _CappedExecutor(IdleExecutor):
 
 def planned_cost(settings: Settings) -> PlannedCost:
     cost = _cost(method_named(settings.method), fitted(settings))
-    if settings.budget is not None:
+    if settings.budget is not None and cost.charged > settings.budget:
         # An estimate can be above the budget, but no search goes past it.
-        cost.nfe = min(cost.nfe, settings.budget)
+        cost.nfe = int(cost.nfe * settings.budget / cost.charged)
+        cost.small_nfe = int(cost.small_nfe * settings.budget / cost.charged)
+        cost.charged = settings.budget
     return cost
 
 
 def fitted(settings: Settings) -> Settings:
-    """`settings` with every size filled in.
+    """`settings` with the population filled in, and all that follows from other settings.
 
     With a budget, a population that was left open becomes the largest that fits.
     """
+    settings = with_set_checked(settings)
     method = method_named(settings.method)
     if settings.budget is not None:
         settings = settings.changed(population=_population(method, settings, settings.budget))
-    sizes = sizes_of(settings)
-    return settings.changed(
-        population=sizes.population,
-        offspring=sizes.offspring,
-        elites=sizes.elites,
-    )
+    population = sizes_of(settings).population
+    defaults: dict[str, Any] = {"population": population}
+    for record in DECLARED.values():
+        defaults |= record.of(settings).defaults(settings, population)
+    return settings.changed(**defaults)
 
 
 @functools.lru_cache(64)
@@ -124,7 +129,7 @@ def _population(method: Method, settings: Settings, budget: int) -> int:
     @functools.cache
     def nfe(population: int) -> float:
         cost = _cost(method, settings.changed(population=population))
-        return math.inf if cost.is_estimate else cost.nfe
+        return math.inf if cost.is_estimate else math.ceil(cost.charged)
 
     smallest = settings.population or 1
     if nfe(smallest) == math.inf:
@@ -166,7 +171,7 @@ async def _run_idle(method: Method, settings: Settings) -> PlannedCost:
     if not is_built_in(settings.method):
         requests = _REQUESTS_PER_MEMBER * sizes_of(settings).population
     executor = _CappedExecutor(requests)
-    ctx = Context(executor, Item("plan", seed=0), replace(settings, budget=None))
+    ctx = Context(executor, Item("plan", seed=0), replace(settings, budget=None, time_limit=None))
 
     search = asyncio.create_task(ctx.run(method))
     exhaustion = asyncio.create_task(executor.exhausted.wait())
@@ -174,4 +179,4 @@ async def _run_idle(method: Method, settings: Settings) -> PlannedCost:
     if search.done():
         search.result()  # Raises what the method raised.
     # `asyncio.run` cancels whichever task is left.
-    return PlannedCost(**asdict(ctx.cost), is_estimate=executor.exhausted.is_set())
+    return PlannedCost(**asdict(ctx.cost), is_estimate=executor.exhausted.is_set(), charged=ctx.spent)

@@ -11,7 +11,7 @@ def gate(scores: Sequence[Scores], keep: int) -> list[int]:
 
     Of two equals, the later one is kept.
     """
-    ranked = sorted(range(len(scores)), key=lambda position: scores[position].ta)
+    ranked = sorted(range(len(scores)), key=lambda position: _alignment(scores[position]))
     discarded_count = max(0, len(ranked) - keep)
     return ranked[discarded_count:]
 
@@ -34,6 +34,11 @@ def recycled(
         repairs_left = max(0, repairs - entering)
         certain &= set(weakest_first[:repairs_left])
     return certain
+
+
+def _alignment(scores: Scores) -> tuple[float, float]:
+    """An alignment of exactly 0 is padding, which would tie all candidates. Then the total decides."""
+    return scores.ta, (scores.total if scores.ta == 0 else 0.0)
 
 
 def _repair_count(kept_count: int, edit_ratio: float) -> int:

@@ -25,6 +25,8 @@ class Latent:
     """Applied to `state` when the next rollout starts."""
     level: float | None = None
     """The noise level to which it was last re-noised."""
+    is_small: bool = False
+    """It belongs to a progressive draft that has not grown yet. A clean latent never does."""
 
 
 @dataclass(eq=False)
@@ -45,12 +47,16 @@ class Sample:
             raise SearchError(f"candidate {self.candidate.id} is invalid and has no scores")
         return self.candidate.scores
 
+    @property
+    def is_released(self) -> bool:
+        return not hasattr(self, "frames")
+
     def release(self) -> None:
         """Give up the latent, which is on the device, and the frames, which are page-locked.
 
         The record stays. Releasing a sample again does nothing.
         """
-        if hasattr(self, "frames"):
+        if not self.is_released:
             del self.latent
             del self.frames
 

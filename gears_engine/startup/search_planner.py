@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from gears_engine.core.errors import InputError, SearchError
@@ -12,7 +12,7 @@ from gears_engine.core.types import Diagnoser, Geometry
 from gears_engine.models.spec import ModelSpec
 from gears_engine.runtime import plugins
 from gears_engine.runtime.failures import blaming
-from gears_engine.search import method_named
+from gears_engine.search import method_named, with_set_checked
 from gears_engine.search.planning import PlannedCost, fitted, planned_cost
 
 log = logging.getLogger(__name__)
@@ -36,20 +36,24 @@ class SearchPlanner:
     def checked(self, changes: dict[str, Any]) -> Settings:
         """The engine's settings with `changes`, unless they are plainly bad."""
         settings = self._spec.settings(self._settings, **changes)
-        method_named(settings.method)  # This refuses an unknown one.
+        with_set_checked(settings)  # This refuses an unknown method too.
         if settings.expand_prompt:
             plugins.require_expansion(self._diagnoser)
         return settings
 
     def planned(self, settings: Settings) -> Settings:
         """`settings` with all filled in that they left open."""
+        settings, _ = self.planned_with_estimate(settings)
+        return settings
+
+    def planned_with_estimate(self, settings: Settings) -> tuple[Settings, Estimate | None]:
+        """There is no estimate for a method that fails on a plan's made-up scores."""
         # The method is part of the cache's key, because a user may register another under the same name.
         method_id = id(method_named(settings.method))
         return self._remembered_plan(settings, method_id)
 
     def estimate(self, settings: Settings) -> Estimate:
-        cost = cost_of(settings)
-        return Estimate(cost.nfe, cost.decodes, self._pace_at(settings), is_open_ended=cost.is_estimate)
+        return self._estimate_of(cost_of(settings), settings)
 
     def announce(self, estimate: Estimate) -> None:
         """Log the first estimate, and each later one that is long and new."""
@@ -60,14 +64,27 @@ class SearchPlanner:
             self._announced.add(estimate)
             log.log(logging.WARNING if is_long else logging.INFO, "%s", estimate)
 
-    def _plan(self, settings: Settings, method_id: int) -> Settings:
+    def _plan(self, settings: Settings, method_id: int) -> tuple[Settings, Estimate | None]:
         settings = completed(self._spec, settings)
-        # A method may fail only on a plan's made-up scores. If it really fails, its search will say so.
-        with suppress(SearchError):
-            if self._diagnoser is None and cost_of(settings).mllm_calls:
-                raise InputError(plugins.NO_DIAGNOSER)
-            self.announce(self.estimate(settings))
-        return settings
+        try:
+            cost = cost_of(settings)
+        except SearchError:
+            return settings, None  # If the method really fails, its search will say so.
+        if self._diagnoser is None and cost.mllm_calls:
+            raise InputError(plugins.NO_DIAGNOSER)
+        estimate = self._estimate_of(cost, settings)
+        self.announce(estimate)
+        return settings, estimate
+
+    def _estimate_of(self, cost: PlannedCost, settings: Settings) -> Estimate:
+        return Estimate(
+            nfe=cost.nfe,
+            small_nfe=cost.small_nfe,
+            decodes=cost.decodes,
+            preview_decodes=cost.preview_decodes,
+            pace=self._pace_at(settings),
+            is_open_ended=cost.is_estimate,
+        )
 
     def _pace_at(self, settings: Settings) -> Pace:
         """Only the engine's own size was timed. For another, passes scale by their FLOPs and decodes by pixels."""
@@ -75,9 +92,13 @@ class SearchPlanner:
         wanted = settings.geometry
         flops_ratio = self._spec.pass_flops(wanted) / self._spec.pass_flops(timed)
         pixel_ratio = _pixels(wanted) / _pixels(timed)
-        return Pace(
-            pass_seconds=self._pace.pass_seconds * flops_ratio,
-            decode_seconds=self._pace.decode_seconds * pixel_ratio,
+        pace = self._pace
+        return replace(
+            pace,
+            pass_seconds=pace.pass_seconds * flops_ratio,
+            small_pass_seconds=pace.small_pass_seconds and pace.small_pass_seconds * flops_ratio,
+            decode_seconds=pace.decode_seconds * pixel_ratio,
+            preview_seconds=pace.preview_seconds and pace.preview_seconds * pixel_ratio,
         )
 
 

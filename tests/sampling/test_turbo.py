@@ -148,7 +148,7 @@ def test_an_item_is_the_same_after_others_and_after_an_aborted_one(open_engine, 
         time.sleep(0.001)
     aborted.cancel()
     assert same_result(list(engine.generate_many(["a panda", "a koala"]))[1], alone)
-    for switch in TURBO:
+    for switch in ("skip_steps", "reuse_guidance"):
         assert not same_result(engine.generate("a koala", **{switch: 0}), alone)
 
 

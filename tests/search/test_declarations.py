@@ -12,7 +12,8 @@ import pytest
 from gears_engine import InputError, Settings
 from gears_engine.cli import options
 from gears_engine.core import parsers
-from gears_engine.core.declarations import DECLARED, MethodSettings, method_options, setting
+from gears_engine.core.declarations import DECLARED, MethodSettings, declare, setting
+from gears_engine.core.settings import all_options
 from gears_engine.search import METHODS, settings_read
 from gears_engine.search.sizes import sizes_of
 from tests.support.scripted import Scripted, search
@@ -64,6 +65,16 @@ def test_a_declared_setting_is_checked_with_any_method_and_read_by_no_other(decl
     assert "redraws" not in settings_read(settings)
 
 
+def test_two_methods_cannot_declare_different_settings_of_one_name():
+    @dataclass(frozen=True)
+    class Clashing(MethodSettings):
+        keep: bool = setting(default=True, parse=parsers.true_or_false, summary="keep going")
+
+    with pytest.raises(InputError, match="keep of mine clashes"):
+        declare("mine", Clashing)
+    assert "mine" not in DECLARED
+
+
 def test_a_methods_settings_outlast_other_methods_copies_and_pickling():
     settings = Settings(eta=0.9, children=3).changed(method="dlbs", eta=None)
     settings = replace(settings, method="gears", keep=2)
@@ -86,7 +97,7 @@ def test_a_methods_setting_cannot_be_assigned_or_misspelt():
 
 
 def test_the_help_states_each_methods_default_population():
-    summary = method_options()["population"].summary
+    summary = next(option.summary for option in all_options() if option.name == "population")
     usual = re.search(r"\((\d+);", summary)[1]
     for method in METHODS:
         stated = re.search(rf"\b{method}\b\D*(\d+)", summary)

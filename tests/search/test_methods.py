@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from gears_engine import Engine, InputError, SearchError, Settings, Tuning
 from gears_engine.search import METHODS, planning, settings_read
 from gears_engine.search.planning import IdleExecutor, fitted, planned_cost
-from gears_engine.search.sizes import sizes_of
 from tests.support.plugins import same_result
 from tests.support.scripted import Hurried, Scripted, search
 
@@ -183,7 +182,8 @@ def test_the_documented_budgets_are_the_planned_ones():
 
 def test_a_budget_keeps_the_sizes_that_were_given():
     assert fitted(Settings(population=3, budget=5000)).population == 3
-    assert sizes_of(fitted(Settings(method="evosearch", offspring=1, budget=1000))) == (8, 1, 0)
+    evolving = fitted(Settings(method="evosearch", offspring=1, budget=1000))
+    assert (evolving.population, evolving.offspring, evolving.elites) == (8, 1, 0)
     assert fitted(Settings(method="best-of-n", budget=10**6, steps=1)).population == 256
     with pytest.raises(InputError, match=r"population of 6 .* needs 712"):
         fitted(Settings(population=6, budget=700))
