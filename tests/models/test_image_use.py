@@ -49,7 +49,7 @@ def test_any_image_gives_a_valid_size_within_the_area(spec, width, height):
     ("image", "covering", "corner"), [((300, 128), (150, 64), (27, 0)), ((50, 70), (96, 134), (0, 35))]
 )
 def test_the_5b_scales_an_image_to_cover_the_video_and_keeps_its_centre(image, covering, corner):
-    photo = tiny_photo(*image)
+    photo = tiny_photo(*image).point(lambda value: 64 + value // 2)  # Pale, so that no overshoot is clipped.
     left, top = corner
     wanted = np.array(photo.resize(covering, Image.Resampling.LANCZOS))[top : top + 64, left : left + 96]
     assert np.abs(first_frame(TI2V, photo, 96, 64) - wanted).max() <= 1
