@@ -16,7 +16,7 @@ setup(
         "gears_bench": "bench/gears_bench",
     },
     package_data={
-        "": ["py.typed", "*.html", "*.css", "*.js", "configs/*/*.json"],
+        "": ["py.typed", "*.html", "*.css", "*.js", "assets/*", "configs/*/*.json"],
         "gears_engine.mini": ["weights/*.json", "weights/*.safetensors", "weights/*/*"],
         "gears_kernels.csrc": ["*.cu", "*.cuh"],
     },

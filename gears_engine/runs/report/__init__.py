@@ -2,25 +2,26 @@
 
 import json
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from gears_engine.core.errors import InputError
-from gears_engine.core.files import replacing
 from gears_engine.runs.layout import REPORT, Record, name_of
 from gears_engine.runs.manifest import read_manifest
 from gears_engine.runs.notes import read_failures, read_unasked
+from gears_engine.runs.report.pages import ITEM_SCRIPTS, Page
+from gears_engine.runs.report.views import item_view
 from gears_engine.runs.results import read_results
 
-_MARK = b"<title>GEARS run</title>"
-"""Near the start of every release's page."""
-_MARK_WITHIN_BYTES = 1024
+_PAGE = Page(title="GEARS run", header="report.html", scripts=(*ITEM_SCRIPTS, "listing.js", "report.js"))
 
 
 def write_report(folder: Path) -> Path:
-    """Write the page into a run folder, whole or not at all. Items are streamed, so memory does not grow with them."""
-    manifest = read_manifest(folder)
+    """Write the page into a run folder."""
+    _PAGE.write(folder / REPORT, _blocks(folder, read_manifest(folder)))
+    return folder / REPORT
+
+
+def _blocks(folder: Path, manifest: Record) -> Iterator[tuple[str, Record]]:
     unasked = read_unasked(folder)
     run = {
         "name": folder.resolve().name,
@@ -28,33 +29,9 @@ def write_report(folder: Path) -> Path:
         "environments": [list(_flattened(environment)) for environment in manifest["environments"]],
         "failures": [_failure(failure, name in unasked) for name, failure in read_failures(folder).items()],
     }
-    template = files(__name__).joinpath("page.html").read_text(encoding="utf-8")
-    head, tail = template.split("<!-- data -->")
-    try:
-        _refuse_foreign_page(folder / REPORT)
-        with replacing(folder / REPORT) as temporary, temporary.open("w", encoding="utf-8") as page:
-            page.write(head + _block("run", run))
-            for record in read_results(folder):
-                item = _item(record, is_unasked=name_of(record) in unasked)
-                page.write(_block("item", item))
-            page.write(tail)
-    except OSError as error:
-        raise InputError(f"cannot write {folder / REPORT}: {error.strerror}") from error
-    return folder / REPORT
-
-
-def _refuse_foreign_page(path: Path) -> None:
-    if path.exists():
-        with path.open("rb") as page:
-            start = page.read(_MARK_WITHIN_BYTES)
-        if start and _MARK not in start:
-            raise InputError(f"{path} was not written by gears, so it is left as it is; move it to get a report")
-
-
-def _block(kind: str, value: Record) -> str:
-    # With no "<" in it, nothing in the text can end the element or open a comment.
-    text = json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
-    return f'<script type="application/json" class="{kind}">{text}</script>\n'
+    yield "run", run
+    for record in read_results(folder):
+        yield "item", {**item_view(record), "unasked": name_of(record) in unasked}
 
 
 def _failure(failure: Record, is_unasked: bool) -> Record:
@@ -64,36 +41,6 @@ def _failure(failure: Record, is_unasked: bool) -> Record:
             shown[name] = str(failure[name])
     shown["unasked"] = is_unasked
     return shown
-
-
-def _item(record: Record, is_unasked: bool) -> Record:
-    shown = {name: value for name, value in record.items() if name not in ("sha256", "columns")}
-    shown["unasked"] = is_unasked
-    shown["seed"] = str(record["seed"])  # JavaScript rounds integers above 2**53.
-    shown["scores"] = _scores(record["scores"])
-    shown["candidates"] = [_candidate(candidate, record["prompt"]) for candidate in record["candidates"]]
-    return shown
-
-
-def _candidate(candidate: Record, item_prompt: str) -> list[Any]:
-    """A list and not an object, which keeps a large run's page small. `page.html` reads it by position."""
-    own_prompt = None if candidate["prompt"] == item_prompt else candidate["prompt"]
-    return [
-        candidate["id"],
-        candidate["parent"],
-        candidate["round"],
-        candidate["route"],
-        _scores(candidate["scores"]),
-        own_prompt,
-        candidate.get("video"),
-        candidate["level"],
-    ]
-
-
-def _scores(scores: Record | None) -> list[float] | None:
-    if not scores:
-        return None
-    return [round(scores[key], 5) for key in ("vq", "mq", "ta", "total")]
 
 
 def _flattened(values: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
