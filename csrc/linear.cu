@@ -5,21 +5,24 @@
 // products. The loader permutes the weights' rows as it describes them, so each thread ends up with runs of 8 outputs.
 //
 // To CONVOLVE, a row is a frame and a tile's tokens are 8 lines of 16 pixels. The depth runs through the taps, for each
-// of which the copy engine fetches the tile shifted, with zeros beyond the frame.
+// of which the copy engine fetches the tile shifted, with zeros beyond the frame. Taps that lie above each other read
+// nearly the same lines, so a step can take a STACK of them from one taller tile.
 //
-// Set by the loader: BITS (16 or 8), FP16, CONVOLVE, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS, PANELS.
+// Set by the loader: BITS (16 or 8), FP16, CONVOLVE, STACK, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS, PANELS.
 #include "ring.cuh"
 
-enum { STORE, GELU, ADD, MEASURE, HEAD_NORM };
+enum { STORE, GELU, ADD, MEASURE, HEAD_NORM, RESIDUAL };
 
-constexpr int TOKENS = 128, TOKEN_BYTES = TOKENS * 128, WEIGHT_BYTES = COLUMNS * 128;
+constexpr int TOKENS = 128, LINE_BYTES = 16 * 128;
+constexpr int TOKEN_BYTES = TOKENS * 128 + (STACK - 1) * LINE_BYTES, WEIGHT_BYTES = COLUMNS * 128;
+constexpr int STEP_BYTES = TOKEN_BYTES + STACK * WEIGHT_BYTES;
 constexpr int HALVES = ALTERNATE ? 2 : 1;  // Of a tile's tokens, per warpgroup.
 constexpr int OUT_BYTES = BITS == 8 && EPILOGUE == GELU ? 1 : 2;
 // Each warp has its own scratch ahead of the ring: PANELS boxes of 16 tokens by 64 outputs on their way out, and then
 // the tile's factors and offsets.
 constexpr int PANEL_ROW_BYTES = 64 * OUT_BYTES, PANEL_BYTES = 16 * PANEL_ROW_BYTES;
 constexpr int WARP_PANEL_BYTES = PANELS * PANEL_BYTES, SCRATCH_BYTES = 8 * (WARP_PANEL_BYTES + 8 * COLUMNS);
-using Ring = RingOf<TOKEN_BYTES + WEIGHT_BYTES>;
+using Ring = RingOf<STEP_BYTES>;
 
 #if BITS == 8
 #define DEFINE_PRODUCT(n, count) \
@@ -28,6 +31,10 @@ using Ring = RingOf<TOKEN_BYTES + WEIGHT_BYTES>;
 #define DEFINE_PRODUCT(n, count) \
   DEFINE_MMA(multiply, "m64n" #n "k16" TYPES_16, SHARED, float, "f", count, ", 1, 1, 0, 0")
 #endif
+#define SHARED_32 " {" FIRST_32 "}, %32, %33"
+#define SHARED_64 " {" FIRST_64 "}, %64, %65"
+DEFINE_PRODUCT(64, 32)
+DEFINE_PRODUCT(128, 64)
 DEFINE_PRODUCT(192, 96)
 DEFINE_PRODUCT(256, 128)
 
@@ -39,12 +46,15 @@ struct Problem {
   float* out_sizes;            // GELU in FP8: each token's scale. MEASURE: its sum of squares per 64 outputs.
   const float* gate;           // ADD: a factor per row and output, or null.
   const float* norm;           // HEAD_NORM: [weight or bias][query or key][64].
+  const u32* residual;         // RESIDUAL: 16-bit [rows][height][width][outputs] to add, or null.
   i64 gate_stride;
   float eps;
+  float floor;  // RESIDUAL: the least output. Zero makes a ReLU.
   int rows, tokens, outputs, depth_steps, tiles_per_row;
-  int weights_per_row;  // Outputs, if every row has its own weights; otherwise 0.
-  int band;             // Clusters' worth of tokens that pass over the weights together, and stay in the L2 cache.
+  int rows_per_weights;  // Consecutive rows that share a set of weights.
+  int band;              // Clusters' worth of tokens that pass over the weights together, and stay in the L2 cache.
   int across, channel_steps, taps_x, taps_y, padding_x, padding_y;  // CONVOLVE only. `across` is tiles per line.
+  int height, width;                                                // Of a frame of outputs.
 };
 
 // Where a token is in its frame.
@@ -73,23 +83,26 @@ DEVICE void produce(const Problem& p, const TensorMap& tokens, const TensorMap& 
   for (int number = 0;; number++) {
     const Tile tile(p, number);
     if (!tile.exists) return;
-    const int run = (tile.row * p.weights_per_row + tile.column + rank * (COLUMNS / CLUSTER)) / 32;
+    const int weight_set = min(tile.row, p.rows - 1) / p.rows_per_weights;
+    const int run = (weight_set * p.outputs + tile.column + rank * (COLUMNS / CLUSTER)) / 32;
     const int2 corner = CONVOLVE ? pixel_of(p, tile.token) : int2{};
     int channel = 0, x = 0, y = 0, frame = tile.row;
     for (int step = 0; step < p.depth_steps; step++) {
-      const Ring at = ring.next_to_fill(TOKEN_BYTES + WEIGHT_BYTES);
-      const int depth = step * (1024 / BITS);
+      const Ring at = ring.next_to_fill(STEP_BYTES);
+      int depth = step * (1024 / BITS);
       if (CONVOLVE) {
+        depth = 64 * ((((frame - tile.row) * p.taps_y + y) * p.taps_x + x) * p.channel_steps + channel);
         copy_box<1>(at.tile(), tokens, at.full(), 64 * channel, corner.x + x - p.padding_x, corner.y + y - p.padding_y,
                     frame, 0);
         if (++channel == p.channel_steps) channel = 0, x++;
-        if (x == p.taps_x) x = 0, y++;
+        if (x == p.taps_x) x = 0, y += STACK;
         if (y == p.taps_y) y = 0, frame++;
       } else {
         copy_box<1>(at.tile(), tokens, at.full(), depth, tile.token, tile.row, 0, 0);
       }
-      copy_box<CLUSTER>(at.tile() + TOKEN_BYTES + rank * (WEIGHT_BYTES / CLUSTER), weights, at.full(), depth, 0, 0, 0,
-                        run);
+      UNROLL for (int tap = 0; tap < STACK; tap++)
+        copy_box<CLUSTER>(at.tile() + TOKEN_BYTES + tap * WEIGHT_BYTES + rank * (WEIGHT_BYTES / CLUSTER), weights,
+                          at.full(), depth + tap * 64 * p.taps_x * p.channel_steps, 0, 0, 0, run);
     }
   }
 }
@@ -122,6 +135,18 @@ DEVICE void normalise_head(float (&y)[2][2][8], const float* norm, float eps) {
       float* pair = &y[i / 8][r][i % 8];
       pair[0] = fmaf(pair[0] * gain[r], weight.x, bias.x), pair[1] = fmaf(pair[1] * gain[r], weight.y, bias.y);
     }
+  }
+}
+
+// This thread's runs of 8 residuals, for its two pixels of the line that starts at `place`. Zeros where there are none.
+DEVICE void load_residuals(const Problem& p, const Tile& tile, int2 place, uint4 (&runs)[COLUMNS / 32][2]) {
+  UNROLL for (int r = 0; r < 2; r++) {
+    const int x = place.x + threadIdx.x % 32 / 4 + 8 * r;
+    const bool exists = p.residual && x < p.width && place.y < p.height;
+    const i64 pixel = ((i64)tile.row * p.height + place.y) * p.width + x;
+    const uint4* first = (const uint4*)p.residual + (pixel * p.outputs + tile.column) / 8 + threadIdx.x % 4;
+    UNROLL for (int run = 0; run < COLUMNS / 32; run++)
+      runs[run][r] = exists && tile.column + 32 * run < p.outputs ? __ldg(first + 4 * run) : uint4{};
   }
 }
 
@@ -173,6 +198,8 @@ struct Epilogue {
     };
     UNROLL for (int half = 0; half < HALVES; half++) {
       const int2 place = CONVOLVE ? pixel_of(p, first + 64 * half) : int2{first + 64 * half, tile.row};
+      uint4 residuals[COLUMNS / 32][2];
+      if (EPILOGUE == RESIDUAL) load_residuals(p, tile, place, residuals);
       float half_scale[2] = {0.5f, 0.5f};
       UNROLL for (int r = 0; r < 2 * (OUT_BYTES == 1); r++) {
         const float out_scale = (length[2 * half + r] + 1e-12f) * (1.0f / 448);
@@ -201,6 +228,11 @@ struct Epilogue {
               const int r = i / 2;
               float x = fmaf(products[half][at + 4 * j + i] * scale[2 * half + r], i % 2 ? pair.y : pair.x,
                              i % 2 ? pair.w : pair.z);
+              if (EPILOGUE == RESIDUAL) {
+                const uint4 eight = residuals[2 * panel + run][r];
+                x += unpack_16_bit<FP16>(j == 0 ? eight.x : j == 1 ? eight.y : j == 2 ? eight.z : eight.w, i % 2);
+                x = x < p.floor ? p.floor : x;  // Unlike fmaxf, this keeps a NaN.
+              }
               if (EPILOGUE == MEASURE) squares[r] = fmaf(x, x, squares[r]);
               y[run][r][2 * j + i % 2] = EPILOGUE == GELU ? gelu(x, half_scale[r]) : x;
             }
@@ -249,10 +281,11 @@ DEVICE void consume(const Problem& p, const TensorMap& out, char* scratch, Ring 
       const u64 tokens = matrix_descriptor<128>(at.tile() + top * 128),
                 weights = matrix_descriptor<128>(at.tile() + TOKEN_BYTES);
       mma_begin();
-      UNROLL for (int part = 0; part < 4; part++) UNROLL
-        for (int half = 0; half < HALVES; half++)
-          multiply(products[half], advanced(tokens, half * 64 * 128 + 32 * part), advanced(weights, 32 * part),
-                   accumulate || part);
+      UNROLL for (int tap = 0; tap < STACK; tap++) UNROLL
+        for (int part = 0; part < 4; part++) UNROLL
+          for (int half = 0; half < HALVES; half++)
+            multiply(products[half], advanced(tokens, tap * LINE_BYTES + half * 64 * 128 + 32 * part),
+                     advanced(weights, tap * WEIGHT_BYTES + 32 * part), accumulate || tap || part);
       mma_commit();
       return at;
     };

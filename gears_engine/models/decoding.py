@@ -10,6 +10,7 @@ values that follow each other.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,23 +33,34 @@ class DecodeState:
     latent_chunk: Tensor
     """The part of the latent that is being decoded."""
     is_first_chunk: bool = True
-    history: dict[CausalConv, Tensor] = field(default_factory=dict)
+    history: dict[object, Tensor] = field(default_factory=dict)
     """Each convolution's last input frames, which the next chunk goes on from."""
     history_on_host: bool = False
+
+    @classmethod
+    def at_start(cls, latent_chunk: Tensor, decode_mode: DecodeMode) -> DecodeState:
+        return cls(latent_chunk, history_on_host=decode_mode >= DecodeMode.HISTORY_ON_HOST)
 
 
 class PendingSum(NamedTuple):
     """`x + bias + residual`, not yet added up. This is what passes from layer to layer."""
 
     x: Tensor
-    bias: Tensor
+    bias: Tensor | None = None
+    """None if `x` is the whole sum."""
     residual: Tensor | None = None
 
     def add_up(self, ops: Ops) -> Tensor:
         """The sum, written over `x`, for a layer that does not start with a norm."""
+        if self.bias is None:
+            return self.x
         gain = None  # Without one, the kernel only adds.
         keep_sum = False
         return ops.norm_silu(self.x, self.bias, self.residual, gain, self.x, keep_sum)
+
+    def as_output(self) -> Tensor:
+        """The last convolution's sum, in fp32."""
+        return self.x.float() if self.bias is None else self.x + self.bias
 
 
 DecoderLayer = Callable[[PendingSum, DecodeState], PendingSum]
@@ -64,6 +76,12 @@ class PointwiseConv:
     @classmethod
     def of(cls, conv: Any, dtype: torch.dtype) -> PointwiseConv:
         return cls(conv.weight.data.flatten(1).to(dtype), conv.bias.data.to(dtype))
+
+    @classmethod
+    def of_shortcut(cls, block: Any, dtype: torch.dtype) -> PointwiseConv | None:
+        # Where a residual block keeps the number of channels, its shortcut is missing or is an identity.
+        shortcut = getattr(block, "conv_shortcut", None)
+        return cls.of(shortcut, dtype) if hasattr(shortcut, "weight") else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
@@ -174,15 +192,26 @@ class ResidualBlock:
         """`norm_conv` is the family's layer. Given `keep_sum`, it leaves its input added up in `source.x`."""
         self._first = norm_conv(block.norm1, block.conv1, dtype, ops)
         self._second = norm_conv(block.norm2, block.conv2, dtype, ops)
-        # Where the number of channels does not change, the shortcut is missing or is an identity.
-        shortcut = getattr(block, "conv_shortcut", None)
-        self._shortcut = PointwiseConv.of(shortcut, dtype) if hasattr(shortcut, "weight") else None
+        self._shortcut = PointwiseConv.of_shortcut(block, dtype)
 
     def __call__(self, source: PendingSum, state: DecodeState) -> PendingSum:
         change = self._first(source, state, keep_sum=True)
         change = self._second(change, state)
         residual = source.x if self._shortcut is None else self._shortcut(source.x)
         return PendingSum(change.x, change.bias, residual)
+
+
+def doubling_weight(weight: Tensor) -> Tensor:
+    """A 3x3 kernel on a doubled image, as a 2x2 kernel on the source for each position of an output pixel.
+
+    From [outputs, inputs, 3, 3] to [row position, column position, outputs, 1 frame, 2, 2, inputs].
+    """
+    # Along one axis, which of the kernel's three taps fall on each of two source pixels.
+    at_even_position = [[1, 0, 0], [0, 1, 1]]
+    at_odd_position = [[1, 1, 0], [0, 0, 1]]
+    taps = torch.tensor([at_even_position, at_odd_position]).to(weight)
+    # Position (a, b), source pixel (y, x), tap (i, j), output o and input c.
+    return torch.einsum("ayi,bxj,ocij->aboyxc", taps, taps, weight).unsqueeze(3)
 
 
 class DoublingConv:
@@ -195,13 +224,7 @@ class DoublingConv:
     def __init__(self, conv: Any, dtype: torch.dtype, ops: Ops) -> None:
         self._bias = conv.bias.data.float()
         self._ops = ops
-        # Along one axis, which of the kernel's three taps fall on each of two source pixels.
-        at_even_position = [[1, 0, 0], [0, 1, 1]]
-        at_odd_position = [[1, 1, 0], [0, 0, 1]]
-        taps = torch.tensor([at_even_position, at_odd_position]).to(conv.weight.data)
-        # Position (a, b), source pixel (y, x), tap (i, j), output o and input c.
-        weight = torch.einsum("ayi,bxj,ocij->aboyxc", taps, taps, conv.weight.data).flatten(0, 2)
-        self._weight = weight[:, None].to(dtype).contiguous()  # [4 * outputs, 1 frame, 2, 2, inputs]
+        self._weight = doubling_weight(conv.weight.data).flatten(0, 2).to(dtype).contiguous()
 
     def __call__(self, x: Tensor, copies: int = 1) -> PendingSum:
         """The output has `copies` of each frame."""
@@ -222,6 +245,32 @@ class DoublingConv:
         return PendingSum(out, self._bias)
 
 
+class DirectDoublingConv:
+    """`DoublingConv` as one convolution for each position, which writes straight to its pixels.
+
+    That spares a pass over the output, and can add a residual on the way.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, ops: Ops) -> None:
+        self._weights = doubling_weight(weight).to(dtype).contiguous()
+        self._bias = None if bias is None else bias.to(dtype)
+        self._ops = ops
+
+    def __call__(self, x: Tensor, out: Tensor, residuals: Sequence[Tensor] | None = None) -> None:
+        """`residuals` are of the source's size, one for each of the four positions, row by row."""
+        padding = (1, 1)
+        for position, (row, column) in enumerate(itertools.product(range(2), repeat=2)):
+            self._ops.conv(
+                x,
+                self._weights[row, column],
+                padding,
+                bias=self._bias,
+                residual=None if residuals is None else residuals[position],
+                out=out[:, row::2, column::2],
+                origin=(row, column),
+            )
+
+
 def fast_contiguous(x: Tensor) -> Tensor:
     """`x.contiguous()`, 16 bytes at a time where it can. Torch's strided copy goes element by element."""
     widest_type = torch.complex128
@@ -235,7 +284,7 @@ def decode_chunks(
     chunks: Sequence[Tensor], conv_in: CausalConv, layers: Sequence[DecoderLayer], decode_mode: DecodeMode
 ) -> Tensor:
     """fp32 frames from a latent's consecutive chunks."""
-    state = DecodeState(chunks[0], history_on_host=decode_mode >= DecodeMode.HISTORY_ON_HOST)
+    state = DecodeState.at_start(chunks[0], decode_mode)
     decoded = []
     for chunk in chunks:
         state.latent_chunk = chunk
@@ -248,4 +297,4 @@ def _decode_chunk(conv_in: CausalConv, layers: Sequence[DecoderLayer], state: De
     hidden = PendingSum(conv_in(state.latent_chunk, state), conv_in.bias)
     for layer in layers:
         hidden = layer(hidden, state)
-    return hidden.x + hidden.bias
+    return hidden.as_output()

@@ -34,6 +34,8 @@ class Epilogue(IntEnum):
     MEASURE = 3
     """Stores it, and each token's sum of squares in each panel."""
     HEAD_NORM = 4
+    RESIDUAL = 5
+    """For convolutions: adds a residual, if there is one, and may apply a ReLU."""
 
 
 class Layout(NamedTuple):
@@ -43,6 +45,8 @@ class Layout(NamedTuple):
     """Whether the two computing warpgroups take turns at whole tiles, or split each tile."""
     panels: int
     """How many a warp can have on their way out."""
+    stack: int = 1
+    """For convolutions: how many taps, one above the other, a step takes from one fetch of pixels."""
 
 
 SPLIT = Layout(columns=256, alternate=False, panels=1)
@@ -62,14 +66,16 @@ class Problem(nvrtc.Parameters):
         ("out_sizes", c_void_p),
         ("gate", c_void_p),
         ("norm", c_void_p),
+        ("residual", c_void_p),
         ("gate_stride", c_int64),
         ("eps", c_float),
+        ("floor", c_float),
         ("rows", c_int),
         ("tokens", c_int),
         ("outputs", c_int),
         ("depth_steps", c_int),
         ("tiles_per_row", c_int),
-        ("weights_per_row", c_int),
+        ("rows_per_weights", c_int),
         ("band", c_int),
         ("across", c_int),
         ("channel_steps", c_int),
@@ -77,6 +83,8 @@ class Problem(nvrtc.Parameters):
         ("taps_y", c_int),
         ("padding_x", c_int),
         ("padding_y", c_int),
+        ("height", c_int),
+        ("width", c_int),
     )
 
 
@@ -99,6 +107,7 @@ def defines(
         "FP16": dtype == torch.float16,
         "EPILOGUE": epilogue,
         "CONVOLVE": convolve,
+        "STACK": layout.stack,
         "COLUMNS": layout.columns,
         "ALTERNATE": layout.alternate,
         "PANELS": layout.panels,
@@ -112,7 +121,8 @@ def _ring_slots(bits: int, epilogue: Epilogue, layout: Layout) -> int:
     panel_bytes = _PANEL_TOKENS * _PANEL_OUTPUTS * (1 if out_is_fp8 else 2)
     column_bytes = 8 * layout.columns  # An fp32 factor and offset for each.
     scratch_bytes = _CONSUMER_WARPS * (layout.panels * panel_bytes + column_bytes)
-    slot_bytes = nvrtc.SWIZZLE_BYTES * (_TILE_TOKENS + layout.columns) + nvrtc.BARRIER_BYTES
+    tokens = _TILE_TOKENS + (layout.stack - 1) * _PANEL_TOKENS
+    slot_bytes = nvrtc.SWIZZLE_BYTES * (tokens + layout.stack * layout.columns) + nvrtc.BARRIER_BYTES
     return (_SHARED_BYTES - scratch_bytes) // slot_bytes
 
 
@@ -167,7 +177,7 @@ def _run(
         tokens=tokens,
         outputs=outputs,
         tiles_per_row=tiles_per_row,
-        weights_per_row=outputs if rows_have_own_weights else 0,
+        rows_per_weights=1 if rows_have_own_weights else rows,
         band=8 if weights_outgrow_cache else 1,
     )
 
@@ -187,7 +197,7 @@ def launch(
     """Describe the weights and the output, and launch the `variant` that `defines` gave."""
     depth = weight.shape[-1]
     step_depth = nvrtc.SWIZZLE_BYTES // weight.element_size()
-    problem.depth_steps = ceil_div(depth, step_depth)
+    problem.depth_steps = ceil_div(depth, step_depth) // variant["STACK"]
 
     # A thread's accumulators are 2 of every 8 columns. Fetching each 32 rows in this order
     # makes them 8 in a run.

@@ -32,8 +32,12 @@ def reference(
         x.copy_(total)
     if gain is None:
         return out.copy_(total)
+    return out.copy_(activation(total, gain))
+
+
+def activation(total: Tensor, gain: Tensor) -> Tensor:
     normed = F.normalize(total, dim=-1).mul_(gain)
-    return out.copy_(F.silu(normed, inplace=True))
+    return F.silu(normed, inplace=True)
 
 
 @Launchable

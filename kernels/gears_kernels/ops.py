@@ -30,6 +30,7 @@ class Ops:
     """Only where it is one kernel. Elsewhere the next norm does the adding."""
     solver_step: Callable[..., Tensor]
     norm_silu: Callable[..., Tensor]
+    winograd_norm_silu: Callable[..., None]
     group_norm_silu: Callable[..., Tensor]
     conv: Callable[..., Tensor]
     eight_bit: frozenset[str]

@@ -23,6 +23,7 @@ from gears_kernels import (
     residual_norm,
     solver_step,
     text_attention,
+    winograd,
 )
 from gears_kernels._triton import INSTALLED
 from gears_kernels.kernel import Kernel, Probe
@@ -39,6 +40,7 @@ PORTABLE = [
     head_norm.KERNEL,
     group_norm_silu.KERNEL,
     linear.GELU,
+    winograd.KERNEL,
 ]
 """Triton and library kernels, for any CUDA GPU."""
 HOPPER = [

@@ -86,7 +86,8 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
     ]
     for bits, head_dim in hopper_attention.LAYOUTS:
         variants.append(("attention.cu", hopper_attention.defines(bits, head_dim, torch.float16)))
-    for bits, epilogue, layout in itertools.product((16, 8), hopper_linear.Epilogue, hopper_linear.LAYOUTS):
+    of_linears = [epilogue for epilogue in hopper_linear.Epilogue if epilogue != hopper_linear.Epilogue.RESIDUAL]
+    for bits, epilogue, layout in itertools.product((16, 8), of_linears, hopper_linear.LAYOUTS):
         variants.append(("linear.cu", hopper_linear.defines(bits, epilogue, layout, torch.bfloat16)))
 
     for file, defines in variants:

@@ -7,7 +7,7 @@ from diffusers import WanPipeline, WanVACEPipeline
 
 from gears_engine import Item, Tuning
 from gears_engine.models.decoding import CausalConv, DecodeState
-from gears_engine.models.wan import vae
+from gears_engine.models.wan import vae_memory
 from gears_kernels.error_measures import relative_error
 from gears_kernels.kernel import Probe
 from gears_kernels.selection import select
@@ -61,9 +61,9 @@ def test_the_comparison_is_sensitive_to_the_prompt(open_engine):
     assert relative_error(roll_out(engine, "a koala", "sde")[1], roll_out(engine, "a panda", "sde")[1]) > 2e-3
 
 
-@pytest.mark.parametrize("chunk_pixels", [1, 2 * 4 * 32 * 48, 10**9], ids=["1 latent frame", "2", "all"])
-def test_the_delivered_frames_match_diffusers(open_engine, pipeline, monkeypatch, chunk_pixels):
-    monkeypatch.setattr(vae, "_CHUNK_PIXELS", chunk_pixels)
+@pytest.mark.parametrize("chunk_values", [1, 8 * 16 * 32 * 48, 10**9], ids=["4 frames", "8", "all"])
+def test_the_delivered_frames_match_diffusers(open_engine, pipeline, monkeypatch, chunk_values):
+    monkeypatch.setattr(vae_memory, "_CHUNK_VALUES", chunk_values)
     engine = open_engine(method="base")
     ours = engine.generate("a koala").video
     theirs = 255 * stock(pipeline, StockRun(engine, Item("a koala")), "sde", "np")[0]

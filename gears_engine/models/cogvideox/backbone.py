@@ -17,7 +17,7 @@ from gears_kernels.ops import Ops
 
 
 class CogVideoXBackbone(BaseBackbone[Transformer]):
-    unused_ops = ("qk_norm_rope", "text_attention")
+    unused_ops = ("qk_norm_rope", "text_attention", "winograd_norm_silu")
     # Its decoder's chunks have a fixed size.
     decode_modes: Sequence[DecodeMode] = (DecodeMode.FASTEST, DecodeMode.HISTORY_ON_HOST)
 

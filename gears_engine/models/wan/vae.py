@@ -1,131 +1,152 @@
-"""The Wan VAE's decoder, a few latent frames at a time."""
+"""The decoder of the Wan2.1 and Wan2.2 VAEs, a few frames at a time.
 
-from typing import Any
+It works in stages, each at twice the height and width of the one before. A stage takes as many frames
+at once as suits its size, and each chunk goes through all later stages before the next begins.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gears_engine.models.backbone import DecodeMode
-from gears_engine.models.decoding import (
-    CausalConv,
-    DecoderLayer,
-    DecodeState,
-    DoublingConv,
-    PendingSum,
-    PointwiseConv,
-    ResidualBlock,
-    decode_chunks,
-    fast_contiguous,
-)
+from gears_engine.models.decoding import CausalConv, DecoderLayer, DecodeState, PendingSum, PointwiseConv, ResidualBlock
+from gears_engine.models.wan import vae_winograd
+from gears_engine.models.wan.vae_layers import FrameAttention, NormConv, ShortcutUpsample, Upsample
+from gears_engine.models.wan.vae_memory import chunk_frames
 from gears_kernels.ops import Ops
 
-_CHUNK_PIXELS = 5_000_000
-"""Output pixels decoded at once: three latent frames at 832x480, in about 6 GiB."""
+
+class _Chunk(NamedTuple):
+    """Some frames between two stages."""
+
+    x: Tensor
+    stage_input: Tensor | None = None
+    """The same frames at the start of the stage that made them, for Wan2.2's shortcut."""
+
+    def part(self, start: int, stop: int) -> "_Chunk":
+        return _Chunk(self.x[start:stop], None if self.stage_input is None else self.stage_input[start:stop])
 
 
-def _gain(norm: Any) -> Tensor:
-    """What one of Wan's RMSNorms multiplies a pixel's unit vector by."""
-    return norm.gamma.data.flatten().float() * norm.scale
+class _Middle:
+    """What comes before the first stage's blocks."""
+
+    frame_growth = 1
+
+    def __init__(self, decoder: Any, dtype: torch.dtype, ops: Ops) -> None:
+        self._conv_in = CausalConv(decoder.conv_in, dtype, ops)
+        before, after = decoder.mid_block.resnets
+        (attention,) = decoder.mid_block.attentions
+        self._layers = [
+            *_block_layers([before], dtype, ops),
+            FrameAttention(attention, dtype, ops),
+            *_block_layers([after], dtype, ops),
+        ]
+
+    def __call__(self, latent: Tensor, state: DecodeState) -> PendingSum:
+        hidden = PendingSum(self._conv_in(latent, state), self._conv_in.bias)
+        for layer in self._layers:
+            hidden = layer(hidden, state)
+        return hidden
 
 
-class NormConv:
-    """RMSNorm over the channels, SiLU, and a causal convolution."""
+class _Stage:
+    """Brings frames to its size, and runs its residual blocks. The last stage also makes the pixels."""
 
-    def __init__(self, norm: Any, conv: Any, dtype: torch.dtype, ops: Ops) -> None:
-        self._gain = _gain(norm)
-        self._conv = CausalConv(conv, dtype, ops)
+    def __init__(self, decoder: Any, index: int, dtype: torch.dtype, ops: Ops) -> None:
+        block = decoder.up_blocks[index]
         self._ops = ops
+        self._entry = _upsample(decoder.up_blocks[index - 1], dtype, ops) if index else _Middle(decoder, dtype, ops)
+        self._is_last = index == len(decoder.up_blocks) - 1
+        self._keeps_input = getattr(block, "avg_shortcut", None) is not None
+        ending = (decoder.norm_out, decoder.conv_out) if self._is_last else None
+        self._layers = _block_layers(block.resnets, dtype, ops, ending)
 
-    def __call__(self, source: PendingSum, state: DecodeState, keep_sum: bool = False) -> PendingSum:
-        buffer = self._conv.new_input(like=source.x)
-        self._ops.norm_silu(source.x, source.bias, source.residual, self._gain, buffer.frames, keep_sum)
-        return PendingSum(self._conv.convolve(buffer, state), self._conv.bias)
+        self.frame_growth: int = self._entry.frame_growth
+        first_conv = block.resnets[0].conv1
+        self.values_per_latent_pixel = 4**index * max(first_conv.in_channels, first_conv.out_channels)
 
-
-class FrameAttention:
-    """Self-attention with one head, among the pixels of each frame."""
-
-    def __init__(self, block: Any, dtype: torch.dtype, ops: Ops) -> None:
-        self._ops = ops
-        self._gain = _gain(block.norm)
-        self._qkv = PointwiseConv.of(block.to_qkv, dtype)
-        self._out_weight = PointwiseConv.of(block.proj, dtype).weight
-        self._out_bias = block.proj.bias.data.float()
-
-    def __call__(self, source: PendingSum, state: DecodeState) -> PendingSum:
-        x = source.add_up(self._ops)
-        normed = F.normalize(x.float(), dim=-1) * self._gain
-        normed = normed.to(x.dtype)
-        qkv = self._qkv(normed).flatten(1, 2)[:, None]  # [frames, 1 head, pixels, 3 * channels]
-        query, key, value = qkv.chunk(3, -1)
-        attended = F.scaled_dot_product_attention(query, key, value)
-        change = F.linear(attended, self._out_weight).view(x.shape)
-        return PendingSum(change, self._out_bias, residual=x)
+    def __call__(self, chunk: _Chunk, state: DecodeState) -> _Chunk:
+        shortcut = {} if chunk.stage_input is None else {"stage_input": chunk.stage_input}
+        hidden = self._entry(chunk.x, state, **shortcut)
+        stage_input = None
+        if self._keeps_input:
+            stage_input = hidden.add_up(self._ops)
+            hidden = PendingSum(stage_input)
+        for layer in self._layers:
+            hidden = layer(hidden, state)
+        return _Chunk(hidden.as_output() if self._is_last else hidden.add_up(self._ops), stage_input)
 
 
-class Upsample:
-    """Doubles time, if it has a time convolution, then height and width."""
+def _upsample(block: Any, dtype: torch.dtype, ops: Ops) -> Any:
+    if hasattr(block, "avg_shortcut"):
+        return ShortcutUpsample(block.upsampler, dtype, ops)
+    (upsampler,) = block.upsamplers
+    return Upsample(upsampler, dtype, ops)
 
-    def __init__(self, block: Any, dtype: torch.dtype, ops: Ops) -> None:
-        self._ops = ops
-        self._time_conv = CausalConv(block.time_conv, dtype, ops) if block.mode == "upsample3d" else None
-        _, space_conv = block.resample
-        self._space_conv = DoublingConv(space_conv, dtype, ops)
 
-    def __call__(self, source: PendingSum, state: DecodeState) -> PendingSum:
-        x = source.add_up(self._ops)
-        if self._time_conv is not None:
-            x = self._double_time(self._time_conv, x, state)
-        return self._space_conv(x)
-
-    def _double_time(self, conv: CausalConv, x: Tensor, state: DecodeState) -> Tensor:
-        """The video's first frame stays single, and the convolution never sees it."""
-        single_count = 1 if state.is_first_chunk else 0
-        single, rest = x.tensor_split([single_count])
-        if len(rest) == 0:
-            return single
-        # The convolution's channels hold two frames, side by side.
-        pairs = PendingSum(conv(rest, state), conv.bias).add_up(self._ops)
-        pairs = pairs.unflatten(-1, (2, -1)).movedim(-2, 1)  # [frames, 2, height, width, channels]
-        doubled = fast_contiguous(pairs).flatten(0, 1)
-        return torch.cat((single, doubled))
+def _block_layers(
+    blocks: Sequence[Any], dtype: torch.dtype, ops: Ops, ending: tuple[Any, Any] | None = None
+) -> list[DecoderLayer]:
+    """Residual blocks, and then the norm and convolution of `ending`."""
+    if vae_winograd.suits(blocks, ops):
+        return [vae_winograd.WinogradBlocks(blocks, ending, dtype, ops)]
+    layers: list[DecoderLayer] = [ResidualBlock(block, NormConv, dtype, ops) for block in blocks]
+    if ending is not None:
+        layers.append(NormConv(*ending, dtype, ops))
+    return layers
 
 
 class Decoder:
     def __init__(self, vae: Any, dtype: torch.dtype, ops: Ops) -> None:
         decoder = vae.decoder
         self._latent_in = _latent_layer(vae)
-        self._conv_in = CausalConv(decoder.conv_in, dtype, ops)
-
-        middle = decoder.mid_block
-        self._layers: list[DecoderLayer] = [
-            ResidualBlock(middle.resnets[0], NormConv, dtype, ops),
-            FrameAttention(middle.attentions[0], dtype, ops),
-            ResidualBlock(middle.resnets[1], NormConv, dtype, ops),
-        ]
-        for block in decoder.up_blocks:
-            for resnet in block.resnets:
-                self._layers.append(ResidualBlock(resnet, NormConv, dtype, ops))
-            for upsampler in block.upsamplers or ():
-                self._layers.append(Upsample(upsampler, dtype, ops))
-        self._layers.append(NormConv(decoder.norm_out, decoder.conv_out, dtype, ops))
-
-        space_doublings = len(decoder.up_blocks) - 1
-        time_doublings = sum(vae.config.temperal_downsample)  # The config spells it so.
-        self._pixels_per_latent_pixel = 4**space_doublings * 2**time_doublings
+        self._stages = [_Stage(decoder, index, dtype, ops) for index in range(len(decoder.up_blocks))]
+        self._patch_size = vae.config.patch_size or 1
+        self._frame_stride = 2 ** sum(vae.config.temperal_downsample)  # The config spells it so.
+        # Winograd's groups of frames start after the first. Elsewhere, an extra chunk only costs launches.
+        self._first_frame_is_alone = vae_winograd.suits(decoder.mid_block.resnets, ops)
 
     def __call__(self, latent: Tensor, decode_mode: DecodeMode) -> Tensor:
         """From a normalised latent, [frames, height, width, channels], to fp32 frames, not yet clamped."""
-        chunks = self._latent_in(latent).split(self._frames_per_chunk(latent, decode_mode))
-        return decode_chunks(chunks, self._conv_in, self._layers, decode_mode)
+        latent = self._latent_in(latent)
+        frames, height, width, _ = latent.shape
+        pixel_stride = 2 ** (len(self._stages) - 1) * self._patch_size
+        video = latent.new_empty(1 + (frames - 1) * self._frame_stride, pixel_stride * height, pixel_stride * width, 3)
 
-    def _frames_per_chunk(self, latent: Tensor, decode_mode: DecodeMode) -> int:
-        if decode_mode >= DecodeMode.SMALLEST_CHUNKS:
-            return 1
-        _, height, width, _ = latent.shape
-        pixels_per_latent_frame = height * width * self._pixels_per_latent_pixel
-        return max(1, _CHUNK_PIXELS // pixels_per_latent_frame)
+        is_smallest = decode_mode >= DecodeMode.SMALLEST_CHUNKS
+        plan = []
+        for stage in self._stages:
+            frames_made = chunk_frames(height * width * stage.values_per_latent_pixel, is_smallest)
+            plan.append((stage, frames_made // stage.frame_growth))
+
+        state = DecodeState.at_start(latent, decode_mode)
+        unwritten = video
+        for part in latent.tensor_split([1] if self._first_frame_is_alone else []):
+            unwritten = self._decode(_Chunk(part), plan, state, unwritten)
+        return video
+
+    def _decode(self, chunk: _Chunk, plan: list[tuple[_Stage, int]], state: DecodeState, unwritten: Tensor) -> Tensor:
+        """Take `chunk` through the stages of `plan` into the first frames of `unwritten`, and return the rest.
+
+        The plan gives each stage the most frames that it takes at once.
+        """
+        if not plan:
+            state.is_first_chunk = False
+            self._write(chunk.x, unwritten[: len(chunk.x)])
+            return unwritten[len(chunk.x) :]
+        stage, step = plan[0]
+        for start in range(0, len(chunk.x), step):
+            unwritten = self._decode(stage(chunk.part(start, start + step), state), plan[1:], state, unwritten)
+        return unwritten
+
+    def _write(self, patches: Tensor, out: Tensor) -> None:
+        frames, height, width, _ = patches.shape
+        size = self._patch_size
+        # A patch's channels go by colour, then column, then row.
+        by_place = patches.unflatten(-1, (3, size, size)).permute(0, 1, 5, 2, 4, 3)
+        out.view(frames, height, size, width, size, 3).copy_(by_place)
 
 
 def _latent_layer(vae: Any) -> PointwiseConv:
