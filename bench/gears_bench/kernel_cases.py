@@ -19,6 +19,7 @@ from gears_kernels import (
     head_norm,
     hopper_attention,
     hopper_linear,
+    int8_attention,
     linear,
     norm_silu,
     qk_norm_rope,
@@ -245,3 +246,27 @@ def linear_cases(probe: Probe, ffn_width: int, bits: int) -> Iterator[Case]:
         peer=linear.gelu_library,
     )
     yield case("feed-forward down, added", depth=ffn_width, outputs=width, ours=our_add, peer=library_add)
+
+
+def int8_cases(probe: Probe, ffn_width: int) -> Iterator[Case]:
+    """Their times include quantising the inputs. The peers are the libraries in 16 bits."""
+    qkv = attention_input("gaussian", probe.rows, probe.tokens, probe.heads, probe.head_dim, probe.device)
+    yield Case(
+        name="INT8 attention",
+        ours=partial(int8_attention.fused, *qkv.unbind(2)),
+        peers={name: _attention_call(name, qkv) for name in attention.BACKENDS if name != "hopper"},
+        flops=4 * probe.rows * probe.tokens**2 * probe.width,
+        bits=8,
+    )
+
+    shapes = {"QKV projection": (probe.width, 3 * probe.width), "feed-forward down": (ffn_width, probe.width)}
+    for name, (depth, outputs) in shapes.items():
+        x = probe.values(probe.rows, probe.tokens, depth)
+        layer = linear.Layer(probe.values(outputs, depth, std=depth**-0.5), bias=probe.values(outputs))
+        yield Case(
+            name=f"INT8 {name}",
+            ours=partial(linear.library, x, None, *layer.in_int8(), parts=0),
+            peers={"cuBLAS": partial(linear.library, x, None, *layer, parts=0)},
+            flops=2 * x.numel() * outputs,
+            bits=8,
+        )

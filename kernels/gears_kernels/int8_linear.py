@@ -14,7 +14,7 @@ from gears_kernels.fp8 import tanh_gelu
 from gears_kernels.kernel import ceil_div
 from gears_kernels.rehearsal import Launchable
 
-# With 4 stages these take 72 KiB of shared memory. A block gets 99 on sm_86, sm_89 and sm_120.
+# With 3 stages these take 96 KiB of shared memory. A block gets 99 on sm_86, sm_89 and sm_120.
 _TILE_TOKENS = 128
 _TILE_OUTPUTS = 256
 _STEP_DEPTH = 64
@@ -55,29 +55,33 @@ def _int8_product(
     output = in_band // band_height * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
 
     # Past either edge the last vector is read again, so that the loop needs no masks for them.
-    read_token = tl.minimum(token, tokens - 1)
-    read_output = tl.minimum(output, OUTPUTS - 1)
     channel = tl.arange(0, STEP)
-    x += read_token.to(tl.int64) * DEPTH + channel[None, :]
-    weight += read_output * DEPTH + channel[:, None]
+    x += tl.minimum(token, tokens - 1).to(tl.int64) * DEPTH + channel[None, :]
+    weight += tl.minimum(output, OUTPUTS - 1) * DEPTH + channel[:, None]
 
     products = tl.zeros((TILE_TOKENS, TILE_OUTPUTS), tl.int32)
-    for start in range(0, DEPTH, STEP):
-        if DEPTH % STEP == 0:
-            x_part = tl.load(x + start)
-            weight_part = tl.load(weight + start)
-        else:
-            in_depth = start + channel < DEPTH
-            x_part = tl.load(x + start, mask=in_depth[None, :], other=0)
-            weight_part = tl.load(weight + start, mask=in_depth[:, None], other=0)
-        products = tl.dot(x_part, weight_part, products, out_dtype=tl.int32)
+    # Two products a turn. With one, Triton 3.8 carries its operands into the next turn at a register
+    # for each byte, and spills.
+    for turn in range(0, DEPTH, 2 * STEP):
+        for half in tl.static_range(2):
+            start = turn + half * STEP
+            if DEPTH % (2 * STEP) == 0:
+                x_part = tl.load(x + start)
+                weight_part = tl.load(weight + start)
+            else:
+                in_depth = start + channel < DEPTH
+                x_part = tl.load(x + start, mask=in_depth[None, :], other=0)
+                weight_part = tl.load(weight + start, mask=in_depth[:, None], other=0)
+            products = tl.dot(x_part, weight_part, products, out_dtype=tl.int32)
 
-    y = products.to(tl.float32) * tl.load(token_scales + read_token)
-    y = y * tl.load(weight_scales + read_output) + tl.load(bias + read_output).to(tl.float32)
+    is_token = token < tokens
+    is_output = output < OUTPUTS
+    y = products.to(tl.float32) * tl.load(token_scales + token, mask=is_token, other=0.0)
+    y *= tl.load(weight_scales + output, mask=is_output, other=0.0)
+    y += tl.load(bias + output, mask=is_output, other=0.0).to(tl.float32)
     if GELU:
         y = tanh_gelu(y)
-    inside = (token < tokens) & (output < OUTPUTS)
-    tl.store(out + token.to(tl.int64) * OUTPUTS + output, y, mask=inside)
+    tl.store(out + token.to(tl.int64) * OUTPUTS + output, y, mask=is_token & is_output)
 
 
 def fused(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, gelu: bool = False) -> Tensor:
@@ -103,6 +107,6 @@ def fused(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, gelu: bool = F
         STEP=_STEP_DEPTH,
         BAND=_BAND,
         num_warps=8,
-        num_stages=4,
+        num_stages=3,
     )
     return out

@@ -24,13 +24,13 @@ def milliseconds_of_each(calls: Sequence[Callable[[], object]]) -> list[float]:
         call()  # Compiles its kernels.
         replays.append(recorder.capture(call))
 
-    quickest = min(_mean_ms(replay, repeats=2) for replay in replays)
+    quickest = min(mean_ms(replay, repeats=2) for replay in replays)
     repeats = math.ceil(_SHORTEST_TURN_MS / quickest)
-    rounds = [[_mean_ms(replay, repeats) for replay in replays] for _ in range(_ROUNDS)]
+    rounds = [[mean_ms(replay, repeats) for replay in replays] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def _mean_ms(replay: Callable[[], object], repeats: int) -> float:
+def mean_ms(replay: Callable[[], object], repeats: int) -> float:
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)
     start.record()

@@ -1,6 +1,7 @@
 """A rehearsal with Triton's real compiler, for a GPU that is not there."""
 
 import re
+import subprocess
 import sys
 import threading
 from dataclasses import replace
@@ -114,8 +115,17 @@ def test_every_triton_kernel_compiles_for_hopper_with_fused_arithmetic(absent_gp
     assert absent_gpu.compiled == {(name, True) for _, name in triton_kernels()}
 
 
+def spilled_bytes(kernel, folder):
+    file = folder / "kernel.cubin"
+    file.write_bytes(kernel.asm["cubin"])
+    report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file], text=True)
+    return int(re.search(r"STACK:(\d+)", report)[1])
+
+
 @pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 163), (86, 99), (89, 99), (120, 99)])
-def test_the_int8_kernels_compile_for_other_cards_and_fit_their_shared_memory(absent_gpu, architecture, shared_kib):
+def test_the_int8_kernels_compile_for_other_cards_and_fit_their_shared_memory(
+    absent_gpu, architecture, shared_kib, tmp_path
+):
     """At the largest head size and a deep layer, which need the most."""
     absent_gpu.architecture = architecture
     probe = Probe(torch.device("cpu"), torch.bfloat16, heads=2, head_dim=128)
@@ -132,6 +142,7 @@ def test_the_int8_kernels_compile_for_other_cards_and_fit_their_shared_memory(ab
     for name, kernel in compiled.items():
         assert f".target sm_{architecture}" in kernel.asm["ptx"] and kernel.asm["cubin"].startswith(b"\x7fELF")
         assert kernel.metadata.shared <= shared_kib * 1024, name
+        assert spilled_bytes(kernel, tmp_path) == 0, name
     for name in ("_int8_attention", "_int8_product"):
         ptx = compiled[name].asm["ptx"]
         assert re.search(r"mma\.sync\S*\.s32\.s8\.s8\.s32", ptx), "INT8 runs on the tensor cores"

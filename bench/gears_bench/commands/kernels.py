@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
-    from gears_bench.kernel_cases import attention_cases, block_cases, linear_cases
+    from gears_bench.kernel_cases import attention_cases, block_cases, int8_cases, linear_cases
     from gears_engine.startup.environment import library_versions
     from gears_kernels.kernel import Probe
 
@@ -52,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         block_cases(probe),
         linear_cases(probe, spec.ffn_width, bits=16),
         linear_cases(probe, spec.ffn_width, bits=8),
+        int8_cases(probe, spec.ffn_width),
     )
     ceilings = _ceilings(arguments.seconds)
     rows: dict[str, output.Figures] = {}
@@ -101,25 +102,14 @@ def sustained_ms(call: Callable[[], Any], seconds: float) -> float:
 
     At that limit the clock swings with a period of about a second, so half a second can be off by 5%.
     """
-    import torch
-
     from gears_kernels.recorder import Recorder
-
-    def mean_ms(replays: int) -> float:
-        start = torch.cuda.Event(enable_timing=True)
-        end = torch.cuda.Event(enable_timing=True)
-        start.record()
-        for _ in range(replays):
-            replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / replays
+    from gears_kernels.stopwatch import mean_ms
 
     call()
     replay = Recorder().capture(call)
-    replays = math.ceil(1000 * seconds / mean_ms(3))
-    mean_ms(1 + replays // 4)
-    return mean_ms(replays)
+    replays = math.ceil(1000 * seconds / mean_ms(replay, 3))
+    mean_ms(replay, 1 + replays // 4)
+    return mean_ms(replay, replays)
 
 
 def _ceilings(seconds: float) -> dict[str, float]:
