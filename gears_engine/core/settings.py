@@ -8,6 +8,7 @@ from typing import Any
 
 from gears_engine.core import parsers
 from gears_engine.core.declarations import DECLARED, Option, method_options, option_of, setting, unknown_name
+from gears_engine.core.distilled import FEW_STEP_DEFAULTS, as_the_model_sees, refuse_another_shift
 from gears_engine.core.errors import InputError
 from gears_engine.core.types import Geometry
 from gears_engine.sampling.few_step import FewStepSchedule
@@ -28,14 +29,6 @@ MAX_SIDE = 2048
 MAX_FRAMES = 401
 MAX_POPULATION = 256
 
-_FEW_STEP_DEFAULTS: dict[str, Any] = {
-    "guidance": 1.0,
-    "guidance_2": None,
-    "skip_steps": 0,
-    "reuse_guidance": 0.0,
-    "progressive": False,
-}
-"""A distilled model has learnt its guidance, and needs each of its steps, at its trained levels."""
 _GIVEN_BY_THE_MODEL = ("schedule", "make_schedule", "boundary", "spectrum", "size_stride", "turbo_savings")
 
 
@@ -251,15 +244,13 @@ class Settings:
 
     def _with_timesteps_changed(self, given: dict[str, Any]) -> dict[str, Any]:
         """What new timesteps bring with them, unless it is `given` too."""
-        if _checked("shift", given.get("shift", self.shift)) != self.shift:
-            raise InputError(
-                "shift cannot move timesteps, which are taken as the model sees them: "
-                "1000,750,500,250 before a shift of 5 is 1000,937.5,833.3,625"
-            )
+        shift = _checked("shift", given["shift"]) if "shift" in given else None
         if "timesteps" not in given:
+            refuse_another_shift(shift, usual_shift=self.shift)
             return given
-        implied = {} if self.is_few_step else _FEW_STEP_DEFAULTS
-        return implied | {"steps": None} | given
+        timesteps = as_the_model_sees(_checked("timesteps", given["timesteps"]), shift, usual_shift=self.shift)
+        implied = {} if self.is_few_step else FEW_STEP_DEFAULTS
+        return implied | {"steps": None} | given | {"timesteps": timesteps}
 
     def noise_schedule(self) -> Schedule:
         if self.sampler is None:
@@ -348,7 +339,7 @@ def at_speed(speed: str, changes: dict[str, Any], defaults: Settings | None = No
     defaults = defaults or Settings()
     is_few_step = defaults.is_few_step or changes.get("timesteps") is not None
     for name in defaults.turbo_savings:
-        suits_the_model = not (is_few_step and name in _FEW_STEP_DEFAULTS)
+        suits_the_model = not (is_few_step and name in FEW_STEP_DEFAULTS)
         if suits_the_model and completed.get(name) is None:
             completed[name] = TURBO[name]
     return completed
@@ -362,7 +353,7 @@ def _with_timesteps(chosen: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             f"steps must be {count}, one for each of the model's trained timesteps, not {steps}; timesteps sets others"
         )
-    return _FEW_STEP_DEFAULTS | chosen | {"steps": count, "sampler": chosen.get("sampler") or "euler"}
+    return FEW_STEP_DEFAULTS | chosen | {"steps": count, "sampler": chosen.get("sampler") or "euler"}
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -134,6 +134,10 @@ class Diagnoser(ABC):
         """Rewrite `prompt` before any video exists, for `expand_prompt`. `seed` is as in a `Case`."""
         return Diagnosis(None, f"{type(self).__name__} has no expand method")
 
+    async def expand_with_image(self, prompt: str, seed: int, image: Picture) -> Diagnosis:
+        """`expand` for an item that has a first frame, which the new prompt must not contradict."""
+        return await self.expand(prompt, seed)
+
     async def start(self) -> None:  # noqa: B027
         """Called once, before any video model loads. Raise `EndpointError` if diagnosis cannot work."""
 

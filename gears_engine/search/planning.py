@@ -17,6 +17,7 @@ import numpy as np
 from gears_engine.core.declarations import DECLARED
 from gears_engine.core.errors import InputError
 from gears_engine.core.items import Item
+from gears_engine.core.pictures import Picture
 from gears_engine.core.result import Cost
 from gears_engine.core.settings import MAX_POPULATION, Settings
 from gears_engine.core.types import Case, Diagnosis, Frames
@@ -65,7 +66,7 @@ class IdleExecutor(Executor):
     async def diagnose(self, case: Case) -> Diagnosis:
         return Diagnosis(case.prompt)
 
-    async def expand(self, prompt: str, seed: int) -> Diagnosis:
+    async def expand(self, prompt: str, seed: int, image: Picture | None = None) -> Diagnosis:
         return Diagnosis(prompt)
 
 

@@ -60,7 +60,10 @@ class Rewriter:
     async def expand(self) -> str | None:
         self.cost.mllm_calls += 1
         seed = mllm_seed(self.seed, name="prompt", purpose="expansion")
-        expansion = await self.executor.expand(self.item.prompt, seed)
+        if self.item.image is None:
+            expansion = await self.executor.expand(self.item.prompt, seed)
+        else:
+            expansion = await self.executor.expand(self.item.prompt, seed, image=self.item.image)
         self._count_tokens(expansion)
         return self._fitted_prompt(expansion, stage="expansion", candidate=None)
 

@@ -24,12 +24,23 @@ _LONG_SECONDS = 600
 class SearchPlanner:
     """Planning runs the method on an executor that does nothing, which can take seconds. Only `checked` is quick."""
 
-    def __init__(self, spec: ModelSpec, settings: Settings, diagnoser: Diagnoser | None, pace: Pace) -> None:
-        """Sizes that `settings` leave open stay so here, for a call that changes the method or the budget."""
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: Settings,
+        diagnoser: Diagnoser | None,
+        pace: Pace,
+        timed: Geometry | None = None,
+    ) -> None:
+        """Sizes that `settings` leave open stay so here, for a call that changes the method or the budget.
+
+        `timed` is the size at which `pace` was measured, if not that of `settings`.
+        """
         self._spec = spec
         self._settings = settings
         self._diagnoser = diagnoser
         self._pace = pace
+        self._timed = timed or settings.geometry
         self._announced: set[Estimate] = set()
         self._remembered_plan = functools.lru_cache(maxsize=64)(self._plan)
 
@@ -87,8 +98,8 @@ class SearchPlanner:
         )
 
     def _pace_at(self, settings: Settings) -> Pace:
-        """Only the engine's own size was timed. For another, passes scale by their FLOPs and decodes by pixels."""
-        timed = self._settings.geometry
+        """Only one size was timed. For another, passes scale by their FLOPs and decodes by pixels."""
+        timed = self._timed
         wanted = settings.geometry
         flops_ratio = self._spec.pass_flops(wanted) / self._spec.pass_flops(timed)
         pixel_ratio = _pixels(wanted) / _pixels(timed)

@@ -1,6 +1,9 @@
 """An executor with no model: a state is its rollout's name, and scores are looked up by that name."""
 
 import asyncio
+import heapq
+import itertools
+import selectors
 from dataclasses import replace
 from random import Random
 
@@ -43,8 +46,9 @@ class Scripted(IdleExecutor):
         self.cases.append(case)
         return self.reply(case)
 
-    async def expand(self, prompt, seed):
+    async def expand(self, prompt, seed, image=None):
         self.expansions.append((prompt, seed))
+        self.expanded_image = image
         return self.expansion
 
 
@@ -63,10 +67,79 @@ class Hurried(Scripted):
         return await super().rollout(rollout)
 
 
-def search(executor, seed=42, **changes):
+class _SkippingSelector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "every task waits for another"
+        self.now += timeout
+        return []
+
+
+class SimulatedTime(asyncio.SelectorEventLoop):
+    """An event loop whose clock jumps to the next timer, so that sleeping takes no real time."""
+
+    def __init__(self):
+        self._clock = _SkippingSelector()
+        super().__init__(self._clock)
+
+    def time(self):
+        return self._clock.now
+
+
+class Timed(Scripted):
+    """One device at an H100's pace on Wan-1.3B, which takes a step at a time, the lowest rank first."""
+
+    def __init__(self, scores=None, mllm_seconds=3.0):
+        super().__init__(scores)
+        self.mllm_seconds = mllm_seconds
+        self.busy_seconds = 0.0
+        self.seconds = None
+        self._waiting = []
+        self._arrivals = itertools.count()
+        self._device = None
+
+    async def rollout(self, rollout):
+        pass_seconds = 0.065 if rollout.batch_key.geometry.width == 832 else 0.011
+        for step in rollout.steps:
+            await self._work(step.passes * pass_seconds, rollout.rank)
+        return await super().rollout(rollout)
+
+    async def evaluate(self, state, batch_key, prompt, preview=False):
+        await self._work(0.030 + (0.025 if preview else 0.224), rank=-1)
+        return await super().evaluate(state, batch_key, prompt, preview)
+
+    async def diagnose(self, case):
+        diagnosis = await super().diagnose(case)
+        await asyncio.sleep(self.mllm_seconds)
+        return diagnosis
+
+    async def _work(self, seconds, rank):
+        done = asyncio.Future()
+        heapq.heappush(self._waiting, (rank, next(self._arrivals), seconds, done))
+        if self._device is None or self._device.done():
+            self._device = asyncio.create_task(self._serve())
+        await done
+
+    async def _serve(self):
+        while self._waiting:
+            await asyncio.sleep(1e-6)  # Whoever had the last turn may want the next.
+            _, _, seconds, done = heapq.heappop(self._waiting)
+            if not done.done():
+                await asyncio.sleep(seconds)
+                self.busy_seconds += seconds
+            if not done.done():
+                done.set_result(None)
+
+
+def search(executor, seed=42, image=None, hooks=None, defaults=None, **changes):
     """Run a search on `executor`, and return its context and its winner."""
-    settings = fitted(Settings(**changes))
-    ctx = Context(executor, Item("a koala", seed), settings)
+    settings = fitted(defaults.changed(**changes) if defaults else Settings(**changes))
+    ctx = Context(executor, Item("a koala", seed, image=image), settings, **(hooks or {}))
     running = ctx.run(method_named(settings.method))
-    winner = asyncio.run(asyncio.wait_for(running, timeout=30))
+    if not isinstance(executor, Timed):
+        return ctx, asyncio.run(asyncio.wait_for(running, timeout=30))
+    with asyncio.Runner(loop_factory=SimulatedTime) as runner:
+        winner = runner.run(running)
+        executor.seconds = runner.get_loop().time()
     return ctx, winner
