@@ -20,6 +20,7 @@ from gears_engine.models.wan.denoiser import WanDenoiser
 from gears_engine.models.wan.image_input import CleanFirstFrame, ConditionChannels, NoImage, condition_of
 from gears_engine.models.wan.text import Text, project_text
 from gears_engine.models.wan.transformer import Transformer
+from gears_engine.models.wan.vae_encoder import Encoder
 from gears_engine.weights.checkpoint import Modules
 from gears_engine.weights.transfer import upload
 from gears_kernels.ops import Ops
@@ -32,7 +33,7 @@ class WanBackbone(BaseBackbone[Transformer]):
     def __init__(self, spec: ModelSpec, modules: Modules, ops: Ops, tuning: Tuning) -> None:
         super().__init__(spec, modules, [Transformer(expert, ops) for expert in modules.transformers], tuning)
         self._control = BlankControl(modules.transformer, modules.vae) if self._transformer.hints else None
-        self._vae = modules.vae if spec.image_use else None
+        self._encoder = Encoder(modules.vae) if spec.image_use else None
         # Every block stores a key and a value for each token of a prompt.
         bytes_per_token = 2 * spec.width * self.dtype.itemsize
         self.slot_bytes = spec.blocks * self.token_limit * bytes_per_token
@@ -45,20 +46,14 @@ class WanBackbone(BaseBackbone[Transformer]):
         return project_text(self.stacks[expert], rows, self.token_limit, self._tuning)
 
     def encode_image(self, picture: Picture, geometry: Geometry) -> Tensor:
+        assert self._encoder is not None
         pixels = np.array(self._spec.first_frame(picture, geometry))
         frame = upload(pixels, torch.uint8, self.device)[None] / 127.5 - 1
         if self._spec.keeps_first_frame_clean:
             return self.to_patches(self._encoder(frame))
         # The frames to come are grey, and the encoder remembers the image, so their latents are not zero.
-        clip = frame.new_zeros(geometry.frames, *frame.shape[1:])
-        clip[0] = frame[0]
-        return self.to_patches(condition_of(self._encoder(clip))).to(self.dtype)
-
-    def _encoder(self, clip: Tensor) -> Tensor:
-        vae = self._vae
-        video = clip.movedim(-1, 0)[None]
-        latent = vae.encode(video).latent_dist.mode()[0].movedim(0, -1)
-        return (latent - latent.new_tensor(vae.config.latents_mean)) / latent.new_tensor(vae.config.latents_std)
+        latent = self._encoder(frame, geometry.frames)
+        return self.to_patches(condition_of(latent)).to(self.dtype)
 
     def denoiser(
         self,
