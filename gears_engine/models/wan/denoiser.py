@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from gears_engine.core.errors import InputError
 from gears_engine.core.tuning import Tuning
 from gears_engine.models.arithmetic import Arithmetic, Projection, Stream, Tokens, apply_layer, for_each_branch
 from gears_engine.models.wan import modulated
@@ -15,6 +16,7 @@ from gears_engine.models.wan.block import BlockText, before_text, from_text
 from gears_engine.models.wan.image_input import NoImage
 from gears_engine.models.wan.prompt_store import PromptStore
 from gears_engine.models.wan.text import Text
+from gears_engine.models.wan.time_table import SPARE_ROWS
 from gears_engine.models.wan.transformer import Transformer
 
 
@@ -36,6 +38,7 @@ class WanDenoiser:
         can_fold = tuning.fold_values and tuning.fold_padding
         self.variants: Sequence[Hashable] = (False, True) if can_fold else (False,)
         self._model = model
+        self._slots = slots
         self._control = control
         self._image_input = image_input
         self._share_first_block = tuning.share_first_block
@@ -57,6 +60,9 @@ class WanDenoiser:
         return positive.folded_values is not None
 
     def time_row(self, timestep: float, next_timestep: float) -> int:
+        if self._slots > SPARE_ROWS and self._model.time.is_full:
+            # A new row could then take the place of one that the same pass reads.
+            raise InputError(f"with so many different timesteps, max_batch can be at most {SPARE_ROWS}")
         return self._model.time.row(timestep, next_timestep)
 
     def __call__(self, latents: Tensor, time_rows: Tensor, slots: Tensor, variant: Hashable, branches: int) -> Tensor:

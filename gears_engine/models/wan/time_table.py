@@ -51,8 +51,12 @@ class TimeTable:
         self._spare_rows.move_to_end(step)
         return self._spare_rows[step]
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._spare_rows) == SPARE_ROWS
+
     def _free_row(self) -> int:
-        if len(self._spare_rows) < SPARE_ROWS:
+        if not self.is_full:
             return _WHOLE_TIMESTEPS + len(self._spare_rows)
         _, row = self._spare_rows.popitem(last=False)
         return row
