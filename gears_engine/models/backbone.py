@@ -11,6 +11,7 @@ from gears_engine.core.pictures import Picture
 from gears_engine.core.types import Geometry
 from gears_engine.models.arithmetic import Arithmetic
 from gears_engine.models.block_stack import BlockStack
+from gears_engine.models.tiny_decoder.previews import Previews
 from gears_kernels.ops import Ops
 
 
@@ -72,6 +73,10 @@ class Backbone(Protocol):
     """Memory that a denoiser's slot takes per guidance branch."""
     decode_modes: Sequence[DecodeMode]
     """The modes that make a difference to its decoder, from the fastest to the one with least memory."""
+    decode_mode: DecodeMode
+    """The one that decodes start in. The memory plan may choose a leaner one."""
+    previews: Previews
+    """Its tiny decoder. It has none until start-up gives it one."""
 
     def tokenize(self, prompt: str) -> tuple[int, ...]:
         """All of the prompt's tokens, also past the limit."""

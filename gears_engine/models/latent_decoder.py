@@ -10,6 +10,7 @@ from gears_engine.core.types import Geometry
 from gears_engine.models.backbone import DecodeMode
 from gears_engine.models.block_stack import PATCH_SIZE
 from gears_engine.models.spec import ModelSpec
+from gears_engine.models.tiny_decoder.previews import Previews
 from gears_engine.weights import checkpoint
 from gears_engine.weights.tensors import load_strict
 from gears_kernels.ops import Ops
@@ -24,6 +25,8 @@ class LatentDecoder:
         self.ops = ops
         self.fps = spec.fps
         self.decode_modes: Sequence[DecodeMode] = spec.family.backbone_class().decode_modes
+        self.decode_mode = DecodeMode.FASTEST
+        self.previews = Previews()
         self._spec = spec
         self._decoder = spec.family.decoder_class()(vae, dtype, ops)
 
