@@ -1,6 +1,7 @@
 """Turns clean latents of one geometry into 8-bit frames, in a leaner mode if memory runs out."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gears_engine.core.types import Geometry
-from gears_engine.models.backbone import Backbone, DecodeMode
+from gears_engine.models.backbone import Backbone
 from gears_engine.runtime.graphs import Graphs
 
 log = logging.getLogger(__name__)
@@ -19,39 +20,60 @@ class Decoder:
     """It decodes one latent at a time, which keeps each video independent of the others."""
 
     def __init__(self, backbone: Backbone, geometry: Geometry) -> None:
-        self.mode = DecodeMode.FASTEST
+        self.mode = backbone.decode_mode
         """Rises for good whenever a decode runs out of memory."""
         self._backbone = backbone
         self._geometry = geometry
         latent_size = math.prod(backbone.latent_shape(geometry))
         self._latent = torch.zeros(latent_size, device=backbone.device)
         """A graph reads its input from here."""
-        self._replay: Callable[[], tuple[Tensor, Tensor]] | None = None
+        self._replays: dict[bool, Callable[[], tuple[Tensor, Tensor]]] = {}
+        """By whether they make a preview."""
 
     @property
     def has_run_out_of_memory(self) -> bool:
-        return self.mode > DecodeMode.FASTEST
+        return self.mode > self._backbone.decode_mode
 
     @property
     def fallback_note(self) -> str:
         mode_in_words = self.mode.name.lower().replace("_", " ")
         return f"Decoding ran out of memory, and goes on with {mode_in_words}"
 
-    def rehearse(self) -> None:
-        self._decode_with_fallback()
+    def rehearse(self, preview: bool = False) -> None:
+        if self._can_make(preview):
+            self._without_graph(preview)
 
-    def capture(self, graphs: Graphs) -> None:
-        self._replay = graphs.prepare(self._decode_once)
+    def capture(self, graphs: Graphs, preview: bool = False) -> None:
+        if self._can_make(preview):
+            self._replays[preview] = graphs.prepare(functools.partial(self._decode_once, preview))
 
-    def decode(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """8-bit frames, and two flags: whether the latent and the decoder's output were finite."""
+    def may_preview(self, state: Tensor) -> bool:
+        """Whether the tiny decoder is trusted. The engine's first finite latent decides that, by a comparison."""
+        previews = self._backbone.previews
+        if previews.needs_check and state[0].isfinite().all():
+            full_video, _ = self.decode(state)
+            tiny_video, _ = self.decode(state, preview=True)
+            previews.check(tiny_video, full_video)
+        return previews.is_trusted
+
+    def decode(self, state: Tensor, preview: bool = False) -> tuple[Tensor, Tensor]:
+        """8-bit frames, and two flags: whether the latent and the decoder's output were finite.
+
+        A `preview` is the tiny decoder's, trusted or not. If there is none, it is the full decoder's.
+        """
+        preview = preview and self._can_make(preview)
         self._latent.copy_(state[0])
-        if self._replay is None:
-            frames, finite = self._decode_with_fallback()
-        else:
-            frames, finite = self._replay()
+        if preview not in self._replays:
+            return self._without_graph(preview)
+        frames, finite = self._replays[preview]()
         # The next replay of any graph overwrites what this one returned.
         return frames.clone(), finite.clone()
+
+    def _can_make(self, preview: bool) -> bool:
+        return not preview or self._backbone.previews.decoder is not None
+
+    def _without_graph(self, preview: bool) -> tuple[Tensor, Tensor]:
+        return self._decode_once(preview=True) if preview else self._decode_with_fallback()
 
     def _decode_with_fallback(self) -> tuple[Tensor, Tensor]:
         leaner_modes = [mode for mode in self._backbone.decode_modes if mode > self.mode]
@@ -64,8 +86,12 @@ class Decoder:
             log.warning(self.fallback_note)
         return self._decode_once()
 
-    def _decode_once(self) -> tuple[Tensor, Tensor]:
-        frames = self._backbone.decode(self._latent, self._geometry, self.mode)
+    def _decode_once(self, preview: bool = False) -> tuple[Tensor, Tensor]:
+        tiny_decoder = self._backbone.previews.decoder if preview else None
+        if tiny_decoder is None:
+            frames = self._backbone.decode(self._latent, self._geometry, self.mode)
+        else:
+            frames = tiny_decoder(self._backbone.to_pixels(self._latent, self._geometry))
         latent_is_finite = self._latent.isfinite().all()
         frames_are_finite = frames.isfinite().all()
         finite = torch.stack((latent_is_finite, frames_are_finite))

@@ -25,10 +25,17 @@ class _Download:
     finite: Tensor
     note: str | None
     dtype: torch.dtype
+    is_preview: bool
     preview_refusal: str | None
 
     def read(self) -> Decoded:
-        return Decoded(self.frames.numpy(), fault=self._fault(), note=self.note, preview_refusal=self.preview_refusal)
+        return Decoded(
+            self.frames.numpy(),
+            fault=self._fault(),
+            note=self.note,
+            is_preview=self.is_preview,
+            preview_refusal=self.preview_refusal,
+        )
 
     def _fault(self) -> str | None:
         latent_is_finite, frames_are_finite = self.finite.tolist()
@@ -39,7 +46,8 @@ class _Download:
 
 
 class Evaluator:
-    """Each public method is one job on the worker. It never waits, and settles `future` later.
+    """Each public method is one job on the worker. It settles `future` later, and never waits for the
+    device, except once to check the tiny decoder.
 
     No `deliver` may hold a tensor on the device, or `self`. It outlives its job, and would keep a
     video there through the next step, or the weights after the engine has closed.
@@ -87,14 +95,16 @@ class Evaluator:
     def _launch_decode(self, decoder: Decoder, state: Tensor, preview: bool) -> tuple[Tensor, _Download]:
         """The frames on the device, and their copy for the host."""
         mode_before = decoder.mode
-        frames, finite = decoder.decode(state)
+        is_preview = preview and decoder.may_preview(state)
+        frames, finite = decoder.decode(state, is_preview)
         note = decoder.fallback_note if decoder.mode > mode_before else None
         video = _Download(
             frames=download(frames),
             finite=download(finite),
             note=note,
             dtype=self._backbone.dtype,
-            preview_refusal="this model has no tiny decoder" if preview else None,
+            is_preview=is_preview,
+            preview_refusal=self._backbone.previews.refusal if preview else None,
         )
         return frames, video
 
