@@ -129,10 +129,10 @@ class Course:
         return guided
 
     def _first_step_below(self, boundary: float | None) -> int:
-        """As in Wan's and diffusers' pipelines, it is the timestep that decides, and not the level."""
+        """A step at the boundary itself is the first expert's, also if rounding left it a hair below."""
         if boundary is not None:
             for step, level in enumerate(self.schedule.levels):
-                if self.schedule.timestep(level) < 1000 * boundary:
+                if round(level, 9) < boundary:
                     return step
         return len(self.schedule)
 

@@ -23,6 +23,7 @@ from gears_engine.core.settings import MAX_POPULATION, Settings
 from gears_engine.core.types import Case, Diagnosis, Frames
 from gears_engine.core.work import BatchKey, Decoded, Executor, Rollout
 from gears_engine.search import Context, Method, is_built_in, method_named, with_set_checked
+from gears_engine.search.keywords import keyword_values
 from gears_engine.search.sizes import sizes_of
 
 _REQUESTS_PER_MEMBER = 1000
@@ -122,6 +123,9 @@ def fitted(settings: Settings) -> Settings:
     defaults: dict[str, Any] = {"population": population}
     for record in DECLARED.values():
         defaults |= record.of(settings).defaults(settings, population)
+    # Where a user's method has a setting of the same name, a value here would look like a misplaced flag.
+    for name in keyword_values(method, settings):
+        defaults.pop(name, None)
     return settings.changed(**defaults)
 
 

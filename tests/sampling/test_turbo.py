@@ -1,6 +1,5 @@
 """The switches that skip work: which steps run, what they compute, and that no state outlives its rollout."""
 
-import asyncio
 import json
 import time
 from itertools import pairwise
@@ -21,14 +20,14 @@ from gears_engine.models.wan.denoiser import WanDenoiser
 from gears_engine.runs import journal
 from gears_engine.sampling.schedule import flow_schedule
 from gears_engine.sampling.solvers import SAMPLERS
-from gears_engine.search import Context
 from gears_engine.search.planning import planned_cost
 from gears_kernels.error_measures import relative_error
-from tests.models.test_wan_parity import as_stock, noise
 from tests.support.plugins import same_result
 from tests.support.scripted import Scripted, search
+from tests.support.stock_runs import StockRun
 from tests.support.wan import SETTINGS
 
+SKIPS = {name: TURBO[name] for name in ("skip_steps", "reuse_guidance")}
 SAVING = {"steps": 20, "skip_steps": 3, "reuse_guidance": 0.84}
 
 
@@ -88,10 +87,11 @@ def test_a_stride_follows_a_moving_estimate_to_second_order():
 def test_a_rollout_matches_diffusers_transformer_driven_by_hand(open_engine, tiny_wan):
     engine = open_engine(method="base", **SAVING)
     pipeline = WanPipeline.from_pretrained(tiny_wan)
-    ctx = Context(engine.executor, Item("a koala"), engine.settings)
-    ours = as_stock(asyncio.run(ctx.rollout(ctx.noise("c0"))).state[0])
+    run = StockRun(engine, Item("a koala"))
+    ctx = run.context
+    ours = run.by_engine()
 
-    x = noise(ctx._key("c0", "noise"))
+    x = run._noise("noise")
     previous = 0
     passes = 0
     with torch.no_grad():
@@ -105,12 +105,7 @@ def test_a_rollout_matches_diffusers_transformer_driven_by_hand(open_engine, tin
                     passes += 1
                 estimate = x + step.q * (wanted + 4 * difference)
                 passes += 1
-            x = (
-                step.a * x
-                + step.b * estimate
-                + step.c * previous
-                + step.d * noise(ctx._key("c0", "steps"), step.number)
-            )
+            x = step.a * x + step.b * estimate + step.c * previous + step.d * run._noise("steps", step.number)
             previous = estimate
     assert relative_error(ours, x) < 1e-4
     assert ctx.cost.nfe == passes < 20
@@ -148,13 +143,13 @@ def test_an_item_is_the_same_after_others_and_after_an_aborted_one(open_engine, 
         time.sleep(0.001)
     aborted.cancel()
     assert same_result(list(engine.generate_many(["a panda", "a koala"]))[1], alone)
-    for switch in ("skip_steps", "reuse_guidance"):
+    for switch in SKIPS:
         assert not same_result(engine.generate("a koala", **{switch: 0}), alone)
 
 
 def test_every_rollout_of_a_search_starts_afresh():
     executor = Scripted()
-    ctx, _ = search(executor, **TURBO)
+    ctx, _ = search(executor, **SKIPS)
     assert [rollout.steps[0].passes for rollout in executor.rollouts] == [2] * 12
     assert [rollout.steps[0].solver.c for rollout in executor.rollouts] == [0] * 12
     assert ctx.cost.nfe == 240
@@ -164,7 +159,7 @@ def test_every_rollout_of_a_search_starts_afresh():
 def test_a_budget_counts_the_passes_that_run(method):
     def passes_run(**sizes):
         executor = Scripted()
-        ctx, _ = search(executor, method=method, **sizes, **TURBO)
+        ctx, _ = search(executor, method=method, **sizes, **SKIPS)
         return ctx, sum(rollout.nfe for rollout in executor.rollouts)
 
     ctx, passes = passes_run(budget=400)
@@ -174,7 +169,15 @@ def test_a_budget_counts_the_passes_that_run(method):
 
 
 @pytest.mark.parametrize(
-    ("flags", "nfe"), [([], 240), (["--skip-steps", "2"], 276), (["--skip-steps=0", "--reuse-guidance=0"], 712)]
+    ("flags", "nfe"),
+    [
+        ([], 144 + 114),
+        (["--no-progressive"], 240),
+        (["--no-progressive", "--skip-steps", "2"], 276),
+        (["--no-progressive", "--skip-steps=0", "--reuse-guidance=0"], 712),
+        (["--model=cogvideox-2b"], 216),
+        (["--model=anyflow-1.3b"], 34),
+    ],
 )
 def test_turbo_sets_the_switches_that_are_left_open(capfd, flags, nfe):
     assert main(["generate", "a koala", "--dry-run", "--json", "--speed", "turbo", *flags]) == 0
@@ -185,7 +188,7 @@ def test_a_run_records_its_switches_and_refuses_others(tmp_path, capfd):
     command = ["generate", "a red circle", "--model=mini", "--method=base", "--frames=5", f"--out={tmp_path}"]
     assert main([*command, "--speed=turbo"]) == 0
     settings = json.loads((tmp_path / "run.json").read_text())["settings"]
-    assert {name: settings[name] for name in TURBO} == TURBO
+    assert {name: settings[name] for name in SKIPS} == SKIPS
     assert json.loads((tmp_path / "results.jsonl").read_text())["nfe"] == 34
     assert main([*command, "--speed=turbo", "--skip-steps=2"]) == 2
     assert "skip_steps was 4, not 2" in capfd.readouterr().err

@@ -397,6 +397,13 @@ def test_a_beam_search_does_not_depend_on_batching(mini):
         assert same_result(batched.generate("a red circle"), mini.generate("a red circle", **changes), exactly=False)
 
 
+def test_the_docs_list_every_field_of_a_context_a_sample_and_a_latent():
+    ctx, winner = search(Scripted(), method="base")
+    for record in (ctx, winner, winner.latent):
+        public = {name for name in dir(record) if not name.startswith("_") and name != "run"}
+        assert {name for name in public if not re.search(rf"`(await )?{name}[`(]", DOCS)} == set()
+
+
 def test_the_docs_example_adds_a_method(monkeypatch):
     monkeypatch.setitem(METHODS, "polish", None)
     scope = {}

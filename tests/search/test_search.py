@@ -138,8 +138,9 @@ scores = st.builds(Scores, *[st.integers(0, 3)] * 4)
 def recycled_by_counting(everyone, keep, ratio):
     """The paper's routing, from how many rivals each candidate has. Of equals, the earlier one counts as weaker."""
     positions = range(len(everyone))
-    kept = [i for i in positions if sum((everyone[j].ta, j) > (everyone[i].ta, i) for j in positions) < keep]
-    weakness = {i: (everyone[i].mq, everyone[i].ta, i) for i in kept}
+    alignment = [(each.ta, 0 if each.ta else each.total, i) for i, each in enumerate(everyone)]
+    kept = [i for i in positions if sum(alignment[j] > alignment[i] for j in positions) < keep]
+    weakness = {i: (everyone[i].mq, alignment[i]) for i in kept}
     return {i for i in kept if sum(weakness[j] < weakness[i] for j in kept) < ratio * len(kept)}
 
 
@@ -155,6 +156,19 @@ def test_a_route_is_certain_exactly_if_it_holds_whatever_the_pending_candidates_
 @pytest.mark.parametrize(("kept", "ratio", "repairs"), [(25, 0.28, 7), (4, 0.26, 2), (3, 0.5, 2), (1, 0.01, 1)])
 def test_the_share_to_repair_is_rounded_up_but_not_for_a_rounding_error(kept, ratio, repairs):
     assert routing.recycled([Scores(0, mq, 0, 0) for mq in range(kept)], kept, ratio, "mq") == set(range(repairs))
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [lambda x: x, lambda x: {"sharp": x}, lambda x: {"sharp": x - 1, "vivid": 1}, lambda x: (x, 0, 0)],
+    ids=["one number", "one name", "two names", "padded"],
+)
+def test_a_reward_without_an_alignment_score_gates_and_routes_by_its_total(answer):
+    totals = {"c0": 9, "c1": 8, "c2": 1, "c3": 4, "c4": 2, "c5": 3, "c3.1": 5, "c5.1": 5}
+    ctx, winner = search(Scripted({name: answer(x) for name, x in totals.items()}), checkpoints="1,0.6")
+    routes = [candidate.route for candidate in ctx.candidates[:6]]
+    assert routes == ["elite", "elite", "discarded", "recycled", "discarded", "recycled"]
+    assert (winner.candidate.id, winner.scores.total) == ("c0", 9)
 
 
 def test_of_equals_at_the_gate_the_later_is_kept_and_the_earlier_repaired():
