@@ -6,7 +6,6 @@ Latents here are [rows, channels, frames, height, width].
 import functools
 from typing import Any, NamedTuple
 
-import diffusers
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -63,6 +62,8 @@ class Stock:
         return self._new_pipeline(self._spec.family.pipeline)
 
     def _new_pipeline(self, class_name: str, **more_arguments: Any) -> Any:
+        import diffusers  # It takes seconds, which start-up spends while the weights load.
+
         pipeline = getattr(diffusers, class_name)(
             tokenizer=self._modules.tokenizer,
             text_encoder=self._modules.text_encoder,
