@@ -95,7 +95,7 @@ def test_offloading_and_loras_need_no_code_of_the_familys(registered, folder, tm
     save_file({f"transformer.blocks.1.out.{half}.weight": matrix for half, matrix in pair.items()}, lora)
     assert not same_result(search(folder, lora=lora), plain)
 
-    monkeypatch.setattr(memory, "plan", lambda spec, *_, **__: memory.Plan(spec.blocks, False, 0))
+    monkeypatch.setattr(memory, "plan", lambda *_, **__: memory.Plan(block_budget=0, text_encoder_bytes=0))
     with open_toy(folder) as engine:
         assert engine.environment["offloaded"] == ["transformer", "text_encoder"]
         assert same_result(engine.generate("a koala", seed=1, population=2), plain)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from gears_engine.weights.tensors import load_strict
+from gears_engine.weights.loading import load_strict
 
 CONFIGS = Path(__file__).parent / "configs"
 WORDS = [first + second for first in string.ascii_lowercase for second in ["", *string.ascii_lowercase]]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import Tensor
 from torchvision.transforms.functional import InterpolationMode, resize
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
@@ -20,6 +19,7 @@ from gears_engine.models.videoalign.network import read_base_config
 from gears_engine.models.videoalign.state import read_state
 from gears_engine.models.videoalign.tokens import REWARD_TOKENS, VIDEO_TOKEN
 from gears_engine.weights.assets import PLACEHOLDER
+from gears_engine.weights.loading import without_weights
 from gears_engine.weights.tokenizer import load_tokenizer
 
 PART = "reward"
@@ -57,7 +57,7 @@ def _expected_terms(
     tokenizer = load_tokenizer(files.checkpoint / "tokenizer")
     config = read_base_config(files.base, len(tokenizer))
     config.video_token_id = tokenizer.convert_tokens_to_ids(VIDEO_TOKEN)
-    with init_empty_weights():
+    with without_weights():
         model = transformers.Qwen2VLModel(config)
     state = read_state(files, len(tokenizer), torch.device("cpu"), torch.float32)
     streamed = StreamedModule(model, StoredWeights(state, device, spare_bytes(device)))

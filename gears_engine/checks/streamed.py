@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gears_engine.weights.loading import move_buffers
 from gears_engine.weights.lora import Lora
-from gears_engine.weights.tensors import move_buffers
 from gears_engine.weights.transfer import upload
 
 

@@ -99,7 +99,7 @@ def _examine_run(choices: Choices, spec: ModelSpec, settings: Settings, findings
             line.text = _try_kernels(choices, spec, device)
         if device.type == "cuda":
             with findings.check("memory") as line:
-                placement = hardware.plan_memory(spec, settings, device, reward)
+                placement = hardware.plan_memory(spec, settings, device, reward, eight_bit=choices.speed != "exact")
                 line.text = _placement_in_words(placement, spec)
         diagnoser = choose_diagnoser(choices, spec, settings, device)
     if diagnoser is not None:
@@ -170,8 +170,10 @@ def _device_in_words(device: torch.device, spec: ModelSpec) -> str:
 
 
 def _placement_in_words(placement: memory.Plan, spec: ModelSpec) -> str:
-    on_gpu = spec.blocks - placement.host_blocks
-    parts = [f"{on_gpu} of {spec.blocks} transformer blocks stay on the GPU"]
+    places = placement.expected_places
+    parts = [f"{spec.blocks - len(places.streamed)} of {spec.blocks} transformer blocks stay on the GPU"]
+    if places.swapped:
+        parts.append(f"the experts take turns in {len(places.swapped)} of them")
     if placement.reward_on_host:
         parts.append("the reward model is offloaded")
     left_gib = placement.text_encoder_bytes / _GIB

@@ -23,12 +23,12 @@ def free_disk_bytes(folder: Path) -> float:
     return usage.free if usage.total else math.inf  # Some network mounts report no size.
 
 
-def free_memory_bytes() -> float:
-    """Before the kernel would end this process: swap included, within the limits of a container or a batch job."""
+def free_memory_bytes(with_swap: bool = True) -> float:
+    """Before the kernel would end this process, within the limits of a container or a batch job."""
     import psutil
 
     memory = psutil.virtual_memory().available
-    swap = psutil.swap_memory().free
+    swap = psutil.swap_memory().free if with_swap else 0
     both = math.inf
     for group in _control_groups():
         # Usage includes cached files, which the kernel drops when it must.

@@ -77,12 +77,20 @@ class Backbone(Protocol):
     """The one that decodes start in. The memory plan may choose a leaner one."""
     previews: Previews
     """Its tiny decoder. It has none until start-up gives it one."""
+    text_encoder_is_offloaded: bool
+
+    @property
+    def streams_blocks(self) -> bool:
+        """Whether every pass copies some of the blocks from the host."""
 
     def tokenize(self, prompt: str) -> tuple[int, ...]:
         """All of the prompt's tokens, also past the limit."""
 
     def text_rows(self, tokens: Sequence[int]) -> Tensor:
         """The text encoder's output, as [rows, width]."""
+
+    def text_rows_of_many(self, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
+        """`text_rows` of each. An offloaded text encoder is copied to the device only once for all of them."""
 
     def project_text(self, rows: Tensor, expert: int = 0) -> Any:
         """A prompt as that expert's denoisers take it, from the text encoder's output."""

@@ -39,17 +39,30 @@ class BaseBackbone(LatentDecoder, ABC, Generic[Stack]):
         self._transformer = transformer
         self._tokenizer = modules.tokenizer
         self._text_encoder = modules.text_encoder
+        self._offloaded_encoder = modules.offloaded_encoder
+        self.text_encoder_is_offloaded = modules.offloaded_encoder is not None
+
+    @property
+    def streams_blocks(self) -> bool:
+        return self.stacks[0].is_streamed
 
     def text_rows(self, tokens: Sequence[int]) -> Tensor:
+        (rows,) = self.text_rows_of_many([tokens])
+        return rows
+
+    def text_rows_of_many(self, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
+        within_limit = [self._within_limit(tokens) for tokens in prompts]
+        if self._offloaded_encoder:
+            return self._offloaded_encoder(within_limit)
+        ids = [upload([tokens], torch.long, self.device) for tokens in within_limit]
+        return [self._text_encoder(input_ids=each).last_hidden_state[0] for each in ids]
+
+    def _within_limit(self, tokens: Sequence[int]) -> Sequence[int]:
         """A prompt past the limit is cut, and keeps its end token."""
-        if len(tokens) > self.token_limit:
-            end_token = tokens[-1]
-            tokens = [*tokens[: self.token_limit - 1], end_token]
-        # An offloaded encoder leaves its large table on the host, so the look-up happens there.
-        table = self._text_encoder.get_input_embeddings()
-        ids = upload([tokens], torch.long, table.weight.device)
-        embeddings = table(ids).to(self.device)
-        return self._text_encoder(inputs_embeds=embeddings).last_hidden_state[0]
+        if len(tokens) <= self.token_limit:
+            return tokens
+        end_token = tokens[-1]
+        return [*tokens[: self.token_limit - 1], end_token]
 
     @abstractmethod
     def project_text(self, rows: Tensor, expert: int = 0) -> Any:

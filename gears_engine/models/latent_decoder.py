@@ -12,7 +12,7 @@ from gears_engine.models.block_stack import PATCH_SIZE
 from gears_engine.models.spec import ModelSpec
 from gears_engine.models.tiny_decoder.previews import Previews
 from gears_engine.weights import checkpoint
-from gears_engine.weights.tensors import load_strict
+from gears_engine.weights.loading import load_strict
 from gears_kernels.ops import Ops
 
 

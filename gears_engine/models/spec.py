@@ -251,12 +251,7 @@ class ModelSpec:
         return self.family.block_parameters(self)
 
     def work_values(self, geometry: Geometry) -> int:
-        """About how many values a search holds on the device, besides the weights.
-
-        A CUDA graph keeps a pass's activations, so a decode cannot reuse their memory.
-        """
-        activations = 2 * self.video_tokens(geometry) * (self.ffn_width + 12 * self.width)
-        return activations + self.family.work_values(self, geometry)
+        return self.family.work_values(self, geometry)
 
     @property
     def has_rule_diagnoser(self) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gears_engine.core.bad_downloads import unreadable
 from gears_engine.core.errors import CheckpointError
 from gears_engine.core.types import Geometry
-from gears_engine.weights.offload import Prefetcher
+from gears_engine.weights.offload import HostModule
 from gears_engine.weights.transfer import upload
 
 _FRAMES_SEEN = 8
@@ -24,7 +24,7 @@ class ClipScorer:
     def __init__(self, folder: Path, device: torch.device, *, on_host: bool = False) -> None:
         self._model, self._processor = _load(folder)
         self._device = device
-        self._prefetcher = Prefetcher(device) if on_host else None
+        self._host_module = HostModule(self._model, device).pin() if on_host else None
         if on_host:
             for buffer in self._model.buffers():  # Only parameters visit the device.
                 buffer.data = buffer.to(device)
@@ -35,7 +35,7 @@ class ClipScorer:
     @torch.inference_mode()
     def score(self, video: Tensor, prompt: str, fps: float) -> Tensor:
         model = self._model
-        with self._prefetcher.on_device(model) if self._prefetcher else nullcontext():
+        with self._host_module.on_device() if self._host_module else nullcontext():
             cosines = self._embed_frames(video) @ self._text_direction(prompt)
             logit = model.logit_scale.exp() * cosines.mean()
             return logit + getattr(model, "logit_bias", 0)

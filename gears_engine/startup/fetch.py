@@ -1,6 +1,7 @@
 """Phase 2: get all that loading needs onto this machine, which is kernels that work and the files of the models."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from gears_engine.core.tuning import Tuning
 from gears_engine.models.model_files import ModelFiles
@@ -8,7 +9,7 @@ from gears_engine.rewards import FetchedReward
 from gears_engine.startup import kernel_choice, preflight
 from gears_engine.startup.needs import Needs, check_own_files, fetch_model
 from gears_engine.startup.plan import Plan
-from gears_kernels.ops import Ops
+from gears_kernels.ops import LINEARS, Ops
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,13 @@ def fetch_all(plan: Plan) -> Fetched:
     own = check_own_files(
         spec, plan.settings, loras=choices.loras, transformer=choices.transformer, asked=choices.changes
     )
-    _require_room(plan)
+    _require_room(plan, ops)
 
     reward = plan.reward.fetch()
     return Fetched(ops=ops, tuning=tuning, model=fetch_model(spec, own), reward=reward)
 
 
-def _require_room(plan: Plan) -> None:
+def _require_room(plan: Plan, ops: Ops) -> None:
     mllm = plan.local_mllm
     needs = Needs(
         plan.spec,
@@ -45,4 +46,5 @@ def _require_room(plan: Plan) -> None:
         transformer=plan.choices.transformer,
         local_mllms=[mllm.model] if mllm else [],
     )
-    preflight.require_room(needs, plan.device, plan.dtype, plan_memory=plan.plan_memory, mllm=mllm)
+    plan_memory = partial(plan.plan_memory, eight_bit=LINEARS in ops.eight_bit)
+    preflight.require_room(needs, plan.device, plan.dtype, plan_memory=plan_memory, mllm=mllm)

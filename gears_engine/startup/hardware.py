@@ -36,12 +36,18 @@ def plan_memory(
     device: torch.device,
     reward: RewardSource,
     held_back: float = 0,
+    eight_bit: bool = False,
 ) -> memory.Plan:
-    """Which weights stay in host memory, if `held_back` bytes of the device are left to another process."""
+    """Which weights stay in host memory, if `held_back` bytes of the device are left to another process.
+
+    `eight_bit` says that the linear layers will run in 8 bits.
+    """
+    itemsize = default_dtype(device, spec).itemsize
     return memory.plan(
         spec,
         settings.geometry,
-        itemsize=default_dtype(device, spec).itemsize,
+        itemsize=itemsize,
+        eight_bit=eight_bit and itemsize == 2,
         free=memory.free_bytes(device) - held_back,
         reward_bytes=reward.device_bytes(default_dtype(device)),
     )

@@ -5,15 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gears_engine.core.settings import Settings
+from gears_engine.core.stages import stage
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Reward
+from gears_engine.host import allocator
 from gears_engine.models.backbone import Backbone
+from gears_engine.models.block_placement import place_blocks
 from gears_engine.models.precision import use_8_bits_where_safe
+from gears_engine.models.tiny_decoder import files as tiny_files
+from gears_engine.models.tiny_decoder.loading import previews_for
 from gears_engine.startup import hardware
 from gears_engine.startup.checked_backbone import build_checked_backbone
 from gears_engine.startup.fetch import Fetched
 from gears_engine.startup.plan import Plan
 from gears_engine.weights.checkpoint import load_modules
+from gears_kernels.ops import LINEARS
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +27,20 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Models:
     backbone: Backbone
-    reward: Reward
+    reward: Reward | None
+    """None until the caller has loaded it, if it asked to."""
     tuning: Tuning
     """The switches in force, which may be fewer than were asked for."""
     record: dict[str, Any]
     """Weight revisions, LoRA files, what is offloaded, and what the self-check and the precision guard decided."""
+    reward_on_host: bool = False
 
 
-def load_models(plan: Plan, fetched: Fetched) -> Models:
-    """A local MLLM must have started already, so that the free memory is what its weights have left."""
+def load_models(plan: Plan, fetched: Fetched, load_reward: bool = True) -> Models:
     files = fetched.model
-    held_back = plan.local_mllm.working_bytes if plan.local_mllm else 0
-    placement = plan.plan_memory(held_back)
+    placement = plan.plan_memory(eight_bit=LINEARS in fetched.ops.eight_bit)
+    if placement.is_tight:
+        allocator.avoid_fragmentation()
     modules = load_modules(
         plan.spec,
         files.folder,
@@ -43,34 +51,47 @@ def load_models(plan: Plan, fetched: Fetched) -> Models:
         transformer=files.transformer,
         transformer_2=files.transformer_2,
     )
-
-    offloaded = list(modules.on_host)
-    if placement.reward_on_host:
-        offloaded.append("reward")
-    if offloaded:
-        parts = ", ".join(offloaded).replace("_", " ")
-        log.info("To fit the GPU, weights stay in host memory: %s", parts)
-
-    with hardware.as_current(plan.device):
+    offloaded_encoder = modules.offloaded_encoder
+    with stage("backbone and self-check"), hardware.as_current(plan.device):
         checked = build_checked_backbone(files, modules, fetched.ops, fetched.tuning)
-    # The backbone keeps what it needs. The rest would hold GPU memory while the reward model loads.
+    backbone = checked.backbone
+    backbone.previews = previews_for(plan.spec, files.folder, backbone)
+    # The backbone keeps what it needs. The rest would hold on to the weights that 8 bits replace.
     del modules
 
-    tuning = checked.tuning
-    if placement.host_blocks:
-        tuning = replace(tuning, graphs=False)  # A graph cannot hold copies that make the host wait.
+    with stage("precision guard"):
+        speed_record = set_speed(backbone, plan.choices.speed, plan.settings)
+    with stage("placing blocks"), hardware.as_current(plan.device):
+        places = place_blocks(backbone.stacks, placement.block_budget)
+    allows_graphs = placement.allows_graphs and all(stack.allows_graphs for stack in backbone.stacks)
+    tuning = checked.tuning if allows_graphs else replace(checked.tuning, graphs=False)
 
-    speed_record = set_speed(checked.backbone, plan.choices.speed, plan.settings)
+    reward = None
+    if load_reward:
+        with stage("reward"):
+            reward_dtype = hardware.default_dtype(plan.device)
+            reward = fetched.reward.load(plan.device, reward_dtype, on_host=placement.reward_on_host)
+    if offloaded_encoder:
+        with stage("pinning the text encoder"):
+            offloaded_encoder.pin()  # Last, because it is read least.
+
+    is_offloaded = {
+        "transformer": bool(places.on_host),
+        "text_encoder": offloaded_encoder is not None,
+        "reward": placement.reward_on_host,
+    }
+    offloaded = [part for part, is_on_host in is_offloaded.items() if is_on_host]
+    if offloaded:
+        log.info("To fit the GPU, weights stay in host memory: %s", ", ".join(offloaded).replace("_", " "))
     record = {
         **speed_record,
         "self_check": checked.record,
-        **_identities(fetched),
+        **_identities(fetched, plan.settings),
         "offloaded": offloaded,
     }
-
-    reward_dtype = hardware.default_dtype(plan.device)
-    reward = fetched.reward.load(plan.device, reward_dtype, on_host=placement.reward_on_host)
-    return Models(checked.backbone, reward, tuning, record)
+    if places.on_host:
+        record["offloaded_blocks"] = {"swapped": len(places.swapped), "streamed": len(places.streamed)}
+    return Models(backbone, reward, tuning, record, reward_on_host=placement.reward_on_host)
 
 
 def set_speed(backbone: Backbone, speed: str, settings: Settings) -> dict[str, Any]:
@@ -82,10 +103,12 @@ def set_speed(backbone: Backbone, speed: str, settings: Settings) -> dict[str, A
     return {"speed": speed, "precision": precision}
 
 
-def _identities(fetched: Fetched) -> dict[str, Any]:
+def _identities(fetched: Fetched, settings: Settings) -> dict[str, Any]:
     """By these a run folder knows whether a later run has the same weights."""
     revisions = {"model": fetched.model.revision}
     fingerprints = dict(fetched.model.fingerprints)
+    if settings.tiny_decoder:
+        fingerprints["tiny_decoder"] = tiny_files.identity(fetched.model.spec, fetched.model.folder)
     reward = fetched.reward.identity()
     if "revision" in reward:
         revisions["reward"] = reward["revision"]

@@ -11,6 +11,7 @@ from gears_engine.core.settings import Settings
 from gears_engine.diagnosis import worker
 from gears_engine.models.model_files import ModelFiles
 from gears_engine.models.spec import ModelSpec
+from gears_engine.models.tiny_decoder import files as tiny_files
 from gears_engine.rewards import RewardSource
 from gears_engine.weights import distilled, hub
 from gears_engine.weights.checkpoint import check_fine_tune, read_lora_choices
@@ -46,6 +47,8 @@ class Needs:
         if self.reward.repository is not None:
             downloads.append(Download("reward and template", self._fetch_reward))
         downloads.append(Download("model", self._fetch_model))
+        if self.settings.tiny_decoder and self.spec.tiny_decoder:
+            downloads.append(Download("tiny decoder", partial(tiny_files.download, self.spec.tiny_decoder)))
         for name in self.local_mllms:
             downloads.append(Download("local diagnoser", partial(_fetch_mllm, name)))
         return downloads

@@ -37,11 +37,11 @@ class Plan:
     def local_mllm(self) -> LocalDiagnoser | None:
         return as_local_mllm(self.diagnoser)
 
-    def plan_memory(self, held_back: float | None = None) -> memory.Plan:
+    def plan_memory(self, held_back: float | None = None, eight_bit: bool = False) -> memory.Plan:
         """For the memory that is free now, less `held_back` bytes: by default what a local MLLM will still take."""
         if held_back is None:
             held_back = self.local_mllm.working_bytes if self.local_mllm else 0
-        return hardware.plan_memory(self.spec, self.settings, self.device, self.reward, held_back)
+        return hardware.plan_memory(self.spec, self.settings, self.device, self.reward, held_back, eight_bit)
 
 
 def make_plan(choices: Choices) -> Plan:

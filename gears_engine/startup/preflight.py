@@ -16,9 +16,6 @@ from gears_engine.weights.hub import Listing
 
 log = logging.getLogger(__name__)
 
-_TEXT_ENCODER_PARAMETERS = 5.68e9
-"""UMT5-XXL's. CogVideoX's T5-XXL has 4.76e9, so either's files pass 3 bytes for each of these only in fp32."""
-
 PlanMemory = Callable[[float], memory.Plan]
 """Gives the memory plan that leaves so many bytes of the device to the local MLLM."""
 
@@ -133,20 +130,21 @@ def require_memory(
     spec = inventory.needs.spec
     mllm_bytes = sum(listing.bytes_of(["*.safetensors"]) for listing in inventory.mllms)
 
-    if device.type == "cpu":
-        plan = memory.Plan(host_blocks=spec.experts * spec.blocks, reward_on_host=True, text_encoder_bytes=0)
-    elif mllm and mllm.device != "cpu":
-        plan = plan_memory(mllm_bytes + mllm.working_bytes)
-    else:
-        plan = plan_memory(0)
-
     block_bytes = _copied_block_bytes(spec, inventory.transformer_bytes, dtype)
-    encoder_bytes = _converted_encoder_bytes(spec, inventory.model, dtype)
-    host_bytes = {
-        "the transformer": plan.host_blocks * block_bytes,
-        "the text encoder": max(0, encoder_bytes - plan.text_encoder_bytes),
-    }
-    if plan.reward_on_host:
+    if device.type == "cpu":
+        reward_on_host = True
+        host_bytes = {
+            "the transformer": spec.experts * spec.blocks * block_bytes,
+            "the text encoder": _converted_encoder_bytes(spec, inventory.model, dtype),
+        }
+    else:
+        mllm_gpu_bytes = mllm_bytes + mllm.working_bytes if mllm and mllm.device != "cpu" else 0
+        plan = plan_memory(mllm_gpu_bytes)
+        reward_on_host = plan.reward_on_host
+        # An offloaded text encoder can stay mapped in any type, since the GPU converts it.
+        host_bytes = {"the transformer": spec.experts * len(plan.loaded_places.on_host) * block_bytes}
+
+    if reward_on_host:
         host_bytes["the reward model"] = inventory.needs.reward.host_bytes(inventory.reward, dtype)
     if mllm and mllm.device == "cpu":
         # It runs in fp32 there, and the usual ones are stored in 16 bits.
@@ -173,9 +171,10 @@ def _copied_block_bytes(spec: ModelSpec, stored_bytes: int, dtype: torch.dtype) 
 
 def _converted_encoder_bytes(spec: ModelSpec, model: Listing | None, dtype: torch.dtype) -> float:
     stored_bytes = model.bytes_of(spec.layout.text_encoder_files) if model else 0
-    stored_itemsize = 4 if stored_bytes > 3 * _TEXT_ENCODER_PARAMETERS else 2
+    # CogVideoX's encoder is a little smaller, so the files of either pass 3 bytes a parameter only in fp32.
+    stored_itemsize = 4 if stored_bytes > 3 * memory.TEXT_ENCODER_PARAMETERS else 2
     if stored_itemsize == dtype.itemsize:
         return 0
     # Some files hold the embedding twice.
-    parameters = min(stored_bytes / stored_itemsize, _TEXT_ENCODER_PARAMETERS)
+    parameters = min(stored_bytes / stored_itemsize, memory.TEXT_ENCODER_PARAMETERS)
     return dtype.itemsize * parameters

@@ -1,4 +1,4 @@
-"""Texts that belong to their models but are not in the checkpoints. Each is fetched once from a pinned commit."""
+"""Files and texts that belong to a model but are not in its checkpoint. Each comes from a pinned commit."""
 
 import ast
 import hashlib
@@ -14,17 +14,21 @@ PLACEHOLDER = "{text_prompt}"
 _TIMEOUT_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Asset:
-    """The string that the Python file at `url` assigns to `variable`."""
-
+@dataclass(frozen=True, kw_only=True)
+class PinnedFile:
     title: str
     url: str
     file_sha256: str
-    variable: str
-    text_sha256: str
     offline: str
     """What a user can do instead of downloading it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asset(PinnedFile):
+    """The string that the Python file at `url` assigns to `variable`."""
+
+    variable: str
+    text_sha256: str
 
 
 REWARD_TEMPLATE = Asset(
@@ -51,10 +55,11 @@ def reward_template(file: Path | None = None) -> str:
 
 
 def published_text(asset: Asset) -> str:
-    return _literal(asset, _download(asset))
+    return _literal(asset, download(asset))
 
 
-def _download(asset: Asset) -> Path:
+def download(asset: PinnedFile) -> Path:
+    """Its path in the cache."""
     import pooch
 
     file_name = asset.url.rpartition("/")[2]

@@ -2,29 +2,32 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 
 from gears_engine.core.errors import CheckpointError
+from gears_engine.core.stages import stage
 from gears_engine.weights import layouts, text_encoder
 from gears_engine.weights.experts import TRANSFORMER_PARTS, require_own_files
 from gears_engine.weights.fp8_scales import with_scales
 from gears_engine.weights.hub import fetch
 from gears_engine.weights.identities import LoraChoice, lora_choices
+from gears_engine.weights.loading import Loader, loading_threads, without_weights
 from gears_engine.weights.lora import Lora, merged, read_lora
 from gears_engine.weights.memory import Plan
 from gears_engine.weights.stored_model import StoredModel, transformer_folders
 from gears_engine.weights.tensor_names import under_diffusers_names
-from gears_engine.weights.tensors import Stored, load_strict, misfits, read_file, read_tensors, require_fit
+from gears_engine.weights.tensors import Stored, Weights, misfits, read_file, read_tensors, require_fit
 from gears_engine.weights.tokenizer import load_tokenizer
 
 PARTS = ("transformer", "vae", "text_encoder")
+_BLOCK = re.compile(r"(\w*blocks)\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,8 @@ class Modules:
     text_encoder: Any
     transformer_2: Any = None
     """The low-noise expert, in a model with two."""
-    on_host: Sequence[str] = ()
-    """The parts of which some weights are in host memory."""
+    offloaded_encoder: text_encoder.OffloadedEncoder | None = None
+    """If some of the text encoder is in host memory, this runs it, and `text_encoder` itself cannot."""
 
     @property
     def transformers(self) -> tuple[Any, ...]:
@@ -55,7 +58,7 @@ def empty_module(spec: StoredModel, part: str, config: dict[str, Any]) -> Any:
     """One of the model's parts, with the shapes of its weights but no values."""
     kind = "transformer" if part in TRANSFORMER_PARTS else part
     module_class = resolve_name(getattr(spec.networks, kind))
-    with init_empty_weights():
+    with without_weights():
         if part != "text_encoder":
             return module_class.from_config(config)
         # Eager attention, because cuDNN's would build a plan for every new prompt length.
@@ -82,7 +85,7 @@ def read_lora_choices(spec: StoredModel, choices: Sequence[LoraChoice]) -> list[
     config = spec.layout.transformer_config(configs_folder(spec), spec.transformer_folder)
     transformer = empty_module(spec, "transformer", config)
     shapes = {name: tensor.shape for name, tensor in transformer.state_dict().items()}
-    takes_image = transformer.config.in_channels > transformer.config.out_channels
+    takes_image = config.get("in_channels", 0) > (config.get("out_channels") or math.inf)
     loras = []
     for choice in choices:
         lora = read_lora(choice.path, choice.scale, shapes, spec.networks.original_names, takes_image=takes_image)
@@ -156,7 +159,7 @@ def load_modules(
     transformer: Path | None = None,
     transformer_2: Path | None = None,
 ) -> Modules:
-    """Every file is opened and checked before the first weight is loaded.
+    """Every file is opened first. The weights then cross the bus while the libraries are imported and check them.
 
     `transformer` and `transformer_2` are files that take the place of the folder's own.
     """
@@ -164,29 +167,47 @@ def load_modules(
     fine_tunes = {"transformer": transformer, "transformer_2": transformer_2}
     tokenizer = read_tokenizer(spec, folder)
     stored = {part: read_part(spec, folder, part, fine_tunes.get(part)) for part in parts}
-    modules = {part: empty_module(spec, part, stored[part].config) for part in parts}
-    for part in parts:
-        require_fit(modules[part], stored[part].tensors, stored[part].source)
-    if spec.experts > 1:
-        _require_equal_experts(modules["transformer"], stored["transformer_2"])
-    rows = modules["text_encoder"].config.vocab_size
-    if len(tokenizer) > rows:
-        raise CheckpointError(f"the tokenizer in {folder} has {len(tokenizer)} tokens, but the encoder only {rows}")
-
-    host_pieces = _host_pieces(modules, plan or Plan(), dtype)
-    for part in parts:
-        # Popping lets go of the part's mapped files before the next part's are read.
-        _fill(
-            part,
-            modules[part],
-            stored.pop(part),
+    plan = plan or Plan()
+    encoder_on_host = text_encoder.host_pieces(stored["text_encoder"].tensors, dtype, plan.text_encoder_bytes)
+    loaders = {
+        "text_encoder": text_encoder.loader(
+            stored["text_encoder"].tensors, device=device, dtype=dtype, on_host=encoder_on_host
+        ),
+        "vae": Loader(stored["vae"].tensors, device=device, dtype=torch.float32),
+    }
+    for part in transformer_folders(spec):
+        own_loras = loras_of(part, loras)
+        loaders[part] = Loader(
+            stored[part].tensors,
             device=device,
             dtype=dtype,
-            loras=loras_of(part, loras),
-            host_pieces=host_pieces[part],
+            change=functools.partial(merged, own_loras) if own_loras else None,
+            on_host=_block_prefixes(stored[part].tensors, plan.loaded_places.on_host),
         )
-    on_host = [part for part in parts if host_pieces[part]]
-    return Modules(tokenizer=tokenizer, on_host=on_host, **modules)
+
+    with loading_threads() as threads:
+        for loader in loaders.values():
+            loader.start(threads)
+        with stage("model classes"):
+            modules = {part: empty_module(spec, part, stored[part].config) for part in parts}
+        _require_fits(modules, stored, tokenizer, folder)
+        with stage("weights"):
+            for part in parts:
+                _, keep_fp32 = precision_of(part, modules[part], dtype)
+                # Popping lets go of the part's mapped files as soon as it is done.
+                if part == "text_encoder":
+                    text_encoder.fill(modules[part], stored.pop(part), loaders.pop(part), keep_fp32)
+                else:
+                    del stored[part]
+                    loaders.pop(part).fill(modules[part], keep_fp32)
+
+    offloaded_encoder = None
+    if encoder_on_host:
+        _, keep_fp32 = precision_of("text_encoder", modules["text_encoder"], dtype)
+        offloaded_encoder = text_encoder.OffloadedEncoder(
+            modules["text_encoder"], encoder_on_host, device=device, dtype=dtype, keep_fp32=keep_fp32
+        )
+    return Modules(tokenizer=tokenizer, offloaded_encoder=offloaded_encoder, **modules)
 
 
 def loras_of(part: str, loras: Sequence[Lora]) -> list[Lora]:
@@ -194,55 +215,21 @@ def loras_of(part: str, loras: Sequence[Lora]) -> list[Lora]:
     return [lora for lora in loras if part in (TRANSFORMER_PARTS[expert] for expert in lora.experts)]
 
 
-def _require_equal_experts(first: Any, second: Stored) -> None:
-    faults = misfits(first, second.tensors)
-    if faults:
-        raise CheckpointError(f"both experts must have one shape, but beside the first, {second.source} {faults[0]}")
+def _require_fits(modules: dict[str, Any], stored: dict[str, Stored], tokenizer: Any, folder: Path) -> None:
+    for part, module in modules.items():
+        require_fit(module, stored[part].tensors, stored[part].source)
+    if "transformer_2" in stored:
+        second = stored["transformer_2"]
+        faults = misfits(modules["transformer"], second.tensors)
+        if faults:
+            raise CheckpointError(f"the experts differ in shape: beside the first, {second.source} {faults[0]}")
+    rows = modules["text_encoder"].config.vocab_size
+    if len(tokenizer) > rows:
+        raise CheckpointError(f"the tokenizer in {folder} has {len(tokenizer)} tokens, but the encoder only {rows}")
 
 
-def _fill(
-    part: str,
-    module: Any,
-    stored: Stored,
-    *,
-    device: torch.device,
-    dtype: torch.dtype,
-    loras: Sequence[Lora],
-    host_pieces: list[str],
-) -> None:
-    """Give an empty module its weights. `host_pieces` names the submodules that stay in host memory."""
-    part_dtype, keep_fp32 = precision_of(part, module, dtype)
-    if part == "text_encoder":
-        text_encoder.fill(module, stored, device=device, dtype=part_dtype, keep_fp32=keep_fp32, on_host=host_pieces)
-        return
-    load_strict(
-        module,
-        stored.tensors,
-        stored.source,
-        device=device,
-        dtype=part_dtype,
-        keep_fp32=keep_fp32,
-        change=functools.partial(merged, loras) if loras else None,
-        on_host=tuple(f"{name}." for name in host_pieces),
-    )
-
-
-def _host_pieces(modules: dict[str, Any], plan: Plan, dtype: torch.dtype) -> dict[str, list[str]]:
-    """By part, the names of the submodules that are loaded into host memory."""
-    pieces = {
-        "vae": [],
-        "text_encoder": text_encoder.host_pieces(modules["text_encoder"], dtype, plan.text_encoder_bytes),
-    }
-    transformers = [part for part in TRANSFORMER_PARTS if part in modules]
-    for part in transformers:
-        pieces[part] = _last_blocks(modules[part], count=math.ceil(plan.host_blocks / len(transformers)))
-    return pieces
-
-
-def _last_blocks(transformer: Any, count: int) -> list[str]:
-    """The names of the last `count` blocks, taking the stacks of blocks in the order of their names."""
-    blocks = []
-    for name, child in sorted(transformer.named_children()):
-        if name.endswith("blocks"):
-            blocks += [f"{name}.{number}" for number in range(len(child))]
-    return blocks[len(blocks) - count :]
+def _block_prefixes(weights: Weights, indices: Collection[int]) -> tuple[str, ...]:
+    """How the names of those blocks' tensors begin. Stacks of blocks are counted in the order of their names."""
+    matches = filter(None, map(_BLOCK.match, weights))
+    blocks = sorted({(match[1], int(match[2])) for match in matches})
+    return tuple(f"{stack}.{number}." for index, (stack, number) in enumerate(blocks) if index in indices)

@@ -1,25 +1,43 @@
 """Decides, from the free memory and before any weight is read, which weights stay in host memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 
 from gears_engine.core.types import Geometry
+from gears_engine.weights.block_places import Places, choose_places
 
 REWARD_BYTES = 4.5e9
 """VideoAlign's weights, in 16 bits."""
-_SMALL_PARTS_BYTES = 1.5e9
-"""The VAE, the transformer outside its blocks, library workspaces and compiled code."""
-_BYTES_PER_PIXEL = 40
-"""For the copies of a decoded video, whose types do not follow the model's."""
-_BLOCKS_IN_TRANSIT = 3
-"""Up to this many of the host's blocks are on the GPU, on their way through."""
+TEXT_ENCODER_PARAMETERS = 5.68e9
+"""UMT5-XXL's. CogVideoX's T5-XXL has 4.76e9."""
+
+_SMALL_PARTS_BYTES = 1e9
+"""A VAE of Wan2.1's size, library workspaces and compiled code."""
+_BYTES_PER_PIXEL = 16
+"""For a decoded video in fp32 and in bytes. Its passing copies take the memory that the decoder has just freed."""
+_LEAST_BATCH_TOKENS = 32_768
+"""Small videos are stepped together, up to about this many tokens."""
+_TEXT_WIDTH = 4096
+_TIME_TABLE_VALUES = 8 * 1100
+"""Per unit of the transformer's width, in fp32: eight vectors for each timestep."""
+_BLOCK_EXTRAS = 1.005
+"""Biases, norms and modulations add less than this to a block's matrices."""
+_EIGHT_BIT_SHARE = 0.61
+"""Of a 16-bit block, at most. The layers that only prompts or timesteps go through stay in 16 bits."""
+_COSTLY_GRAPH_BYTES = 3e9
+"""A pass with activations of this size lasts so long that launching its kernels one by one costs nothing."""
+_ROOMY_BYTES = 8e9
+"""With this much to spare, the gaps in torch's allocator do no harm."""
 
 
 class Footprint(Protocol):
     """The part of a `ModelSpec` that says how large the model is, in values of any type."""
+
+    @property
+    def experts(self) -> int: ...
 
     @property
     def blocks(self) -> int: ...
@@ -27,18 +45,34 @@ class Footprint(Protocol):
     @property
     def block_parameters(self) -> int: ...
 
-    def work_values(self, geometry: Geometry) -> int: ...
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def ffn_width(self) -> int: ...
+
+    def video_tokens(self, geometry: Geometry) -> int: ...
+
+    def work_values(self, geometry: Geometry) -> int:
+        """Of the encoded prompts and a decode."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """By default everything is on the GPU."""
 
-    host_blocks: int = 0
-    """How many of the transformer's last blocks."""
+    block_budget: float = math.inf
+    """The bytes for the blocks of all experts."""
+    loaded_places: Places = field(default_factory=Places)
+    """Of the blocks as they load, in 16 bits."""
+    expected_places: Places = field(default_factory=Places)
+    """Of the blocks in the tier's arithmetic, if the precision guard holds none back."""
     reward_on_host: bool = False
     text_encoder_bytes: float = math.inf
     """What is left for the text encoder."""
+    allows_graphs: bool = True
+    is_tight: bool = False
+    """Whether the gaps in torch's allocator could make the work run out of memory."""
 
 
 def free_bytes(device: torch.device) -> float:
@@ -51,33 +85,75 @@ def free_bytes(device: torch.device) -> float:
     return within_reach - torch.cuda.memory_allocated(device)
 
 
-def plan(spec: Footprint, geometry: Geometry, itemsize: int, free: float, reward_bytes: float) -> Plan:
-    """Weights get the memory that the work leaves, in the order of how often a search reads them."""
-    spare = free - _work_bytes(spec, geometry, itemsize)
-    one_block = block_bytes(spec, itemsize)
-    all_blocks = spec.blocks * one_block
-    if spare < all_blocks:
-        fitting_blocks = int(spare // one_block)
-        resident_blocks = max(0, fitting_blocks - _BLOCKS_IN_TRANSIT)
-        return Plan(host_blocks=spec.blocks - resident_blocks, reward_on_host=reward_bytes > 0, text_encoder_bytes=0)
+def plan(
+    spec: Footprint, geometry: Geometry, itemsize: int, free: float, reward_bytes: float, eight_bit: bool = False
+) -> Plan:
+    """Weights get the memory that the work leaves, in the order of how often a search reads them.
 
-    spare -= all_blocks
-    if spare < reward_bytes:
-        return Plan(reward_on_host=True, text_encoder_bytes=spare)
-    return Plan(text_encoder_bytes=spare - reward_bytes)
+    That is one expert, the reward, the other expert, and the text encoder. `eight_bit` is for linear layers in 8 bits.
+    """
+    loaded_block = block_bytes(spec, itemsize)
+    final_block = math.ceil(loaded_block * _EIGHT_BIT_SHARE) if eight_bit else loaded_block
+    one_expert = spec.blocks * final_block
+    all_experts = spec.experts * one_expert
+
+    spare = free - work_bytes(spec, geometry, itemsize, reward_bytes)
+    has_costly_graphs = _activation_bytes(spec, geometry, itemsize) >= _COSTLY_GRAPH_BYTES
+    allows_graphs = not has_costly_graphs or spare >= all_experts + reward_bytes
+    spare = max(0, free - work_bytes(spec, geometry, itemsize, reward_bytes, with_graphs=allows_graphs))
+
+    reward_on_host = reward_bytes > 0 and spare < one_expert + reward_bytes
+    if not reward_on_host:
+        spare -= reward_bytes
+    text_encoder_bytes = max(0, spare - all_experts)
+    whole_text_encoder = itemsize * TEXT_ENCODER_PARAMETERS
+    block_budget = spare - min(text_encoder_bytes, whole_text_encoder)
+
+    def places(one_block: int) -> Places:
+        # The half byte keeps rounding from costing a block where the budget is exactly their size.
+        return choose_places([[one_block] * spec.blocks] * spec.experts, block_budget + 0.5)
+
+    return Plan(
+        block_budget=block_budget,
+        loaded_places=places(loaded_block),
+        expected_places=places(final_block),
+        reward_on_host=reward_on_host,
+        text_encoder_bytes=text_encoder_bytes,
+        allows_graphs=allows_graphs,
+        is_tight=text_encoder_bytes < whole_text_encoder + _ROOMY_BYTES,
+    )
 
 
 def needed_bytes(spec: Footprint, geometry: Geometry, itemsize: int, reward_bytes: float) -> float:
-    """For everything but the text encoder, which costs little time on the host."""
-    all_blocks = spec.blocks * block_bytes(spec, itemsize)
-    return _work_bytes(spec, geometry, itemsize) + all_blocks + reward_bytes
+    """For the work, one expert and the reward. The rest costs little time on the host."""
+    one_expert = spec.blocks * block_bytes(spec, itemsize)
+    return work_bytes(spec, geometry, itemsize, reward_bytes) + one_expert + reward_bytes
 
 
 def block_bytes(spec: Footprint, itemsize: int) -> int:
-    return itemsize * spec.block_parameters
+    return math.ceil(itemsize * spec.block_parameters * _BLOCK_EXTRAS)
 
 
-def _work_bytes(spec: Footprint, geometry: Geometry, itemsize: int) -> float:
-    """An estimate from the tensors' shapes."""
-    pixels = geometry.frames * geometry.width * geometry.height
-    return _SMALL_PARTS_BYTES + itemsize * spec.work_values(geometry) + _BYTES_PER_PIXEL * pixels
+def work_bytes(
+    spec: Footprint, geometry: Geometry, itemsize: int, reward_bytes: float, with_graphs: bool = True
+) -> float:
+    """All but the blocks, the reward and the text encoder. It is an estimate from the tensors' shapes."""
+    activations = _activation_bytes(spec, geometry, itemsize)
+    prompts_and_decode = itemsize * spec.work_values(geometry)
+    # An offloaded reward visits in the memory that a decode has freed, and that is at least half of the two.
+    decode = prompts_and_decode / 2
+    prompts_and_decode += max(0, reward_bytes - decode)
+    # A CUDA graph keeps a pass's activations. Without one, a decode reuses their memory.
+    reused = 0 if with_graphs else min(activations, decode)
+
+    embeddings = itemsize * spec.width * (_TEXT_WIDTH + 9 * spec.width)
+    time_tables = torch.float32.itemsize * _TIME_TABLE_VALUES * spec.width
+    outside_blocks = spec.experts * (embeddings + time_tables)
+    video = _BYTES_PER_PIXEL * geometry.frames * geometry.width * geometry.height
+    return _SMALL_PARTS_BYTES + outside_blocks + activations + prompts_and_decode - reused + video
+
+
+def _activation_bytes(spec: Footprint, geometry: Geometry, itemsize: int) -> int:
+    """Of a guided pass: the feed-forward's hidden layer, and about eight tensors as wide as the stream."""
+    tokens = max(2 * spec.video_tokens(geometry), _LEAST_BATCH_TOKENS)
+    return itemsize * tokens * (spec.ffn_width + 8 * spec.width)

@@ -1,7 +1,7 @@
-"""Strict weight loading: every tensor of a checkpoint is used, and every tensor of the model is filled."""
+"""Reads a checkpoint's tensors, and checks that they fill a module exactly."""
 
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,19 +25,17 @@ class Weights(Mapping[str, Tensor]):
         self.stored = stored
         self.scales = scales or {}
 
-    def on(self, name: str, device: torch.device) -> Tensor:
-        """The tensor on `device`. An fp8 weight gets there first, while it is a quarter of the size."""
-        tensor = self.stored[name].to(device)
+    def scaled(self, name: str, tensor: Tensor) -> Tensor:
+        """`tensor` is the stored one of that name, on any device."""
         if name not in self.scales:
             return tensor
-        return tensor.float().mul_(self.scales[name].to(device, torch.float32))
+        return tensor.float().mul_(self.scales[name].to(tensor.device, torch.float32))
 
-    def replaced(self, tensors: Mapping[str, Tensor]) -> "Weights":
-        scales = {name: scale for name, scale in self.scales.items() if name not in tensors}
-        return Weights({**self.stored, **tensors}, scales)
+    def without(self, name: str) -> "Weights":
+        return Weights({other: tensor for other, tensor in self.stored.items() if other != name}, self.scales)
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.on(name, self.stored[name].device)
+        return self.scaled(name, self.stored[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
@@ -119,44 +117,6 @@ def require_fit(module: torch.nn.Module, weights: Weights, source: Path) -> None
     faults = misfits(module, weights)
     if faults:
         raise CheckpointError(f"{source} " + "; it ".join(faults))
-
-
-def load_strict(
-    module: torch.nn.Module,
-    tensors: Mapping[str, Tensor],
-    source: Path,
-    device: torch.device,
-    dtype: torch.dtype,
-    keep_fp32: Collection[str] = (),
-    change: Callable[[str, Tensor], Tensor] | None = None,
-    on_host: tuple[str, ...] = (),
-) -> None:
-    """Fill `module`, built under `accelerate.init_empty_weights()`, and ready it for inference on `device`.
-
-    A tensor stays in fp32 if one of the dotted parts of its name is in `keep_fp32`. `change` sees each tensor on the
-    device, before it is rounded. Parameters whose names start with one of `on_host` stay in host memory.
-    """
-    weights = tensors if isinstance(tensors, Weights) else Weights(tensors)
-    require_fit(module, weights, source)
-    state = {}
-    for name, tensor in weights.stored.items():
-        if change or name in weights.scales:
-            tensor = weights.on(name, device)
-        if change:
-            tensor = change(name, tensor)
-        place = "cpu" if name.startswith(on_host) else device
-        stays_fp32 = any(part in keep_fp32 for part in name.split("."))
-        state[name] = tensor.to(place, torch.float32 if stays_fp32 else dtype)
-    module.load_state_dict(state, assign=True)
-    move_buffers(module, device)
-    module.eval().requires_grad_(False)
-
-
-def move_buffers(module: torch.nn.Module, device: torch.device) -> None:
-    """`module.to` would move the parameters too."""
-    for owner in module.modules():
-        for name, buffer in list(owner.named_buffers(recurse=False)):
-            setattr(owner, name, buffer.to(device))
 
 
 def listing(names: Collection[str]) -> str:

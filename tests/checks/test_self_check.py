@@ -138,7 +138,9 @@ def test_verify_passes_on_mini_with_a_lora_and_lists_the_guards_errors(capfd, mi
 def test_verify_passes_on_every_family_with_all_weights_offloaded(tmp_path, monkeypatch, capfd, family, device):
     reward, template = save_tiny_videoalign(tmp_path / "reward")
     flags = ["--model", SAVERS[family](tmp_path / "model"), "--reward", reward, "--reward-template", template]
-    monkeypatch.setattr(memory, "plan", lambda spec, *_, **__: memory.Plan(spec.blocks, True, 0))
+    monkeypatch.setattr(
+        memory, "plan", lambda *_, **__: memory.Plan(block_budget=0, reward_on_host=True, text_encoder_bytes=0)
+    )
     report, results = verify(capfd, *flags, "--device", device, "--negative-prompt", "dull", *BRIEF, "--frames", "9")
     assert results.pop("MLLM reply") == "skipped"
     assert set(results.values()) == {"ok"}, report["rows"]

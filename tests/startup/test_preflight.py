@@ -120,31 +120,32 @@ def test_what_another_process_is_downloading_counts_but_an_abandoned_part_does_n
         hub.require_disk(listings)
 
 
-@pytest.mark.parametrize("gpu_bytes", [12e9, 17e9, 24e9])
-def test_the_host_memory_asked_for_is_what_the_loader_would_convert(server, monkeypatch, gpu_bytes):
+@pytest.mark.parametrize("gpu_bytes", [8e9, 12e9])
+def test_the_host_memory_asked_for_is_that_of_the_blocks_that_the_loader_converts(server, monkeypatch, gpu_bytes):
     plan = memory.plan(WAN, WAN.defaults.geometry, 2, gpu_bytes, 0)
-    converted = 0
-    for part in ("transformer", "text_encoder"):
-        file = resources.files("gears_bench") / "configs" / "Wan2.1-T2V-1.3B-Diffusers" / f"{part}.json"
-        module = checkpoint.empty_module(WAN, part, json.loads(file.read_text()))
-        for name in checkpoint._host_pieces(part, module, plan, torch.bfloat16):
-            converted += sum(2 * parameter.numel() for parameter in module.get_submodule(name).parameters())
+    file = resources.files("gears_bench") / "configs" / "Wan2.1-T2V-1.3B-Diffusers" / "transformer.json"
+    tensors = checkpoint.empty_module(WAN, "transformer", json.loads(file.read_text())).state_dict()
+    prefixes = checkpoint._block_prefixes(tensors, plan.loaded_places.on_host)
+    converted = sum(2 * tensor.numel() for name, tensor in tensors.items() if name.startswith(prefixes))
 
     def require(free_memory):
         monkeypatch.setattr(capacity, "free_memory_bytes", lambda: free_memory)
         needs = Needs(WAN, WAN.defaults, resolve_reward("mini"))
         preflight.require_room(needs, GPU, torch.bfloat16, plan_memory=lambda _: plan, mllm=None)
 
-    require(converted)
-    # The loader moves whole pieces, of which the largest is the embedding.
-    with pytest.raises(InputError, match=r"too little host memory.*for the text encoder"):
-        require(converted - 2.1e9)
+    require(1.01 * converted)
+    with pytest.raises(InputError, match=r"too little host memory.*for the transformer"):
+        require(0.99 * converted)
 
 
-def test_a_local_mllm_pushes_the_text_encoder_to_the_host(server, monkeypatch):
-    check(monkeypatch, free_memory=4e9, gpu_bytes=40e9)
-    with pytest.raises(InputError, match=r"1\d\.\d GB for the text encoder.*--mllm-url"):
-        check(monkeypatch, free_memory=4e9, gpu_bytes=40e9, mllm=LocalDiagnoser(MLLM))
+def test_a_16_gb_host_with_a_12_gb_card_can_load_the_hubs_fp32_files(server, monkeypatch):
+    check(monkeypatch, free_memory=8e9, gpu_bytes=11.5e9)
+
+
+def test_a_local_mllm_pushes_the_reward_to_the_host(server, monkeypatch):
+    check(monkeypatch, free_memory=1e9, gpu_bytes=38e9)
+    with pytest.raises(InputError, match=r"GB for the reward model.*--mllm-url"):
+        check(monkeypatch, free_memory=1e9, gpu_bytes=38e9, mllm=LocalDiagnoser(MLLM))
 
 
 def test_weights_that_stay_mapped_from_their_files_take_no_memory(server, parameters, tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def test_every_file_of_a_model_folder_is_named_before_any_weight_loads(tmp_path,
     folder = save_tiny_wan(tmp_path / "model", vae_blocks=2)
     if layout == "Wan's":
         folder = save_original(folder, tmp_path / "original", shards=2)
-    monkeypatch.setattr(checkpoint, "load_strict", lambda *_, **__: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(checkpoint, "Loader", lambda *_, **__: pytest.fail("weights were loaded"))
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert len(files) >= 8
     for file in files:

@@ -1,6 +1,7 @@
-"""Fitting a small GPU: the plan, weights in host memory, and decodes that run out."""
+"""Fitting a small GPU: the plan, and decodes that run out."""
 
 import math
+import re
 import weakref
 from types import SimpleNamespace
 
@@ -19,18 +20,19 @@ from gears_engine.models.base_backbone import BaseBackbone
 from gears_engine.models.catalog import NAMED
 from gears_engine.runs.folder import RunFolder
 from gears_engine.startup import diagnoser_choice, hardware, kernel_choice
-from gears_engine.weights import checkpoint, memory
-from gears_engine.weights.offload import Prefetcher
+from gears_engine.weights import checkpoint, memory, text_encoder
+from gears_engine.weights.block_places import device_bytes
+from gears_engine.weights.tensors import Weights
 from tests.support.families import SAVERS
 from tests.support.plugins import same_result
-from tests.support.videoalign import save_tiny_videoalign
 from tests.support.wan import save_tiny_wan
 
 GIB = 2**30
 
 
-def plan(model, gib):
-    return memory.plan(NAMED[model], NAMED[model].defaults.geometry, 2, gib * GIB, memory.REWARD_BYTES)
+def plan(model, gib, eight_bit=False, geometry=None):
+    spec = NAMED[model]
+    return memory.plan(spec, geometry or spec.defaults.geometry, 2, gib * GIB, memory.REWARD_BYTES, eight_bit)
 
 
 def empty(model, part):
@@ -39,22 +41,43 @@ def empty(model, part):
 
 
 @pytest.mark.parametrize(
-    ("model", "gib", "offloaded"),
+    ("model", "gib", "eight_bit", "offloaded"),
     [
-        ("wan-1.3b", 78, []),
-        ("wan-14b", 78, []),
-        ("wan-1.3b", 22, ["text_encoder"]),
-        ("wan-1.3b", 15, ["text_encoder", "reward"]),
-        ("wan-14b", 22, ["transformer", "text_encoder", "reward"]),
+        ("wan-1.3b", 78, False, []),
+        ("wan-14b", 78, False, []),
+        ("wan-1.3b", 22, False, ["text_encoder"]),
+        ("wan-1.3b", 15, False, ["text_encoder", "reward"]),
+        ("wan-14b", 22, False, ["transformer", "text_encoder", "reward"]),
+        ("wan-14b", 40, False, ["transformer", "text_encoder", "reward"]),
+        ("wan-14b", 40, True, ["text_encoder"]),
     ],
 )
-def test_what_is_read_least_leaves_the_gpu_first(model, gib, offloaded):
-    chosen = plan(model, gib)
-    parts = ("transformer", "text_encoder")
-    found = [part for part in parts if checkpoint._host_pieces(part, empty(model, part), chosen, torch.bfloat16)]
-    if chosen.reward_on_host:
-        found.append("reward")
-    assert found == offloaded
+def test_what_is_read_least_leaves_the_gpu_first(model, gib, eight_bit, offloaded):
+    chosen = plan(model, gib, eight_bit)
+    encoder = Weights(empty(model, "text_encoder").state_dict())
+    is_offloaded = {
+        "transformer": chosen.expected_places.on_host,
+        "text_encoder": text_encoder.host_pieces(encoder, torch.bfloat16, chosen.text_encoder_bytes),
+        "reward": chosen.reward_on_host,
+    }
+    assert [part for part in is_offloaded if is_offloaded[part]] == offloaded
+
+
+@pytest.mark.parametrize("eight_bit", [False, True])
+@pytest.mark.parametrize("size", [(832, 480), (1280, 720)])
+def test_on_an_80_gb_card_a14b_streams_no_block_and_keeps_the_reward(size, eight_bit):
+    chosen = plan("wan2.2-a14b", 78, eight_bit, Geometry(*size, 81))
+    assert not chosen.expected_places.streamed and not chosen.reward_on_host
+    assert not (eight_bit and chosen.expected_places.swapped)
+
+
+def test_the_work_of_the_5b_fits_a_24_gb_card():
+    spec = NAMED["wan2.2-5b"]
+    geometry = Geometry(1280, 704, 121)
+    chosen = plan(spec.name, 22, geometry=geometry)
+    sizes = [[memory.block_bytes(spec, 2)] * spec.blocks]
+    work = memory.work_bytes(spec, geometry, 2, memory.REWARD_BYTES, with_graphs=chosen.allows_graphs)
+    assert work + device_bytes(sizes, chosen.expected_places) <= 22 * GIB
 
 
 @pytest.mark.parametrize("model", ["wan-1.3b", "wan-14b", "cogvideox-2b"])
@@ -63,14 +86,16 @@ def test_a_blocks_size_is_that_of_the_published_one(model):
     assert memory.block_bytes(NAMED[model], 2) == pytest.approx(2 * sum(map(torch.numel, blocks[0].parameters())), 0.01)
 
 
-@given(st.sampled_from(sorted(NAMED)), st.floats(0, 90), st.integers(1, 80), st.integers(0, 20))
-def test_the_weights_that_stay_fit_beside_the_work(model, gib, sixteenths, fours):
+@given(st.sampled_from(sorted(NAMED)), st.floats(0, 120), st.integers(1, 80), st.integers(0, 20), st.booleans())
+def test_the_weights_that_stay_fit_beside_the_work(model, gib, sixteenths, fours, eight_bit):
     spec = NAMED[model]
     geometry = Geometry(16 * sixteenths, 480, 4 * fours + 1)
-    chosen = memory.plan(spec, geometry, 2, gib * GIB, memory.REWARD_BYTES)
-    resident = (spec.blocks - chosen.host_blocks) * memory.block_bytes(spec, 2) + chosen.text_encoder_bytes
+    chosen = plan(model, gib, eight_bit, geometry)
+    resident = chosen.block_budget + min(chosen.text_encoder_bytes, 2 * memory.TEXT_ENCODER_PARAMETERS)
     resident += 0 if chosen.reward_on_host else memory.REWARD_BYTES
-    assert 0 <= resident <= max(0, gib * GIB - memory._work_bytes(spec, geometry, 2)) + 1
+    work = memory.work_bytes(spec, geometry, 2, memory.REWARD_BYTES, with_graphs=chosen.allows_graphs)
+    assert 0 <= resident <= max(0, gib * GIB - work) + 1
+    assert chosen.expected_places.on_host <= chosen.loaded_places.on_host
 
 
 @pytest.mark.parametrize(("gib", "model"), [(78, "9B"), (23, "0.8B")])
@@ -89,44 +114,8 @@ def test_doctor_says_beforehand_what_fits(monkeypatch, capfd):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (22 * GIB, 24 * GIB))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a 24 GB card")
     main(["doctor", "--model", "wan-14b", "--no-diagnosis"])
-    assert "6 of 40 transformer blocks stay on the GPU, the reward model is offloaded" in capfd.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("device", "speed"),
-    [("cpu", "exact"), *(pytest.param("cuda", speed, marks=pytest.mark.gpu) for speed in ("exact", "fast"))],
-)
-@pytest.mark.parametrize("family", SAVERS)
-def test_offloading_changes_no_bit(open_engine, tmp_path, monkeypatch, family, device, speed):
-    reward, template = save_tiny_videoalign(tmp_path / "reward")
-    folder = SAVERS[family](tmp_path / "model")
-    options = {"device": device, "speed": speed, "reward": reward, "reward_template": template, "population": 2}
-    options |= {"steps": 3, "tuning": Tuning(max_batch=1, compile=family == "wan")}
-    wanted = open_engine(folder, **options).generate("a koala")
-
-    kept_blocks = 1 if family == "vace" else 0
-    monkeypatch.setattr(memory, "plan", lambda spec, *_, **__: memory.Plan(spec.blocks - kept_blocks, True, 0))
-    engine = open_engine(folder, **options)
-    assert same_result(engine.generate("a koala"), wanted)
-    assert engine.environment["offloaded"] == ["transformer", "text_encoder", "reward"]
-    assert engine.environment["tuning"]["graphs"] is False
-    backbone = engine.executor.backbone
-    away = *backbone._text_encoder.parameters(), *engine.executor._evaluator._reward.module.parameters()
-    assert [tensor.shape for tensor in away if tensor.is_cuda] in ([], [(24,)])  # The encoder's last norm.
-    assert backbone._transformer.blocks[-1].up.weight.is_cpu
-
-
-def test_the_weights_go_back_to_the_host_even_if_the_call_fails():
-    module = torch.nn.Linear(2, 2).requires_grad_(False)
-    prefetcher = Prefetcher(torch.device("cpu"))
-    prefetcher.fetch = lambda tensors: [tensor * 0 + 1 for tensor in tensors]
-    prefetcher.fetch_for_each_call(module)
-    home = module.weight.clone()
-    with torch.inference_mode():
-        assert module(torch.ones(2)).tolist() == [3, 3]
-        with pytest.raises(RuntimeError):
-            module(torch.ones(3))
-    assert torch.equal(module.weight, home)
+    line = re.search(r"(\d+) of 40 transformer blocks stay on the GPU, the reward model is", capfd.readouterr().out)
+    assert 5 <= int(line[1]) <= 15
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from gears_engine.core.files import read_json
 from gears_engine.models.videoalign.config import RewardConfig
 from gears_engine.models.videoalign.frames import MERGE, PATCH, TOKEN_SIDE
 from gears_engine.models.videoalign.tokens import EncodedChat
+from gears_engine.weights.loading import without_weights
 from gears_engine.weights.transfer import upload
 
 if TYPE_CHECKING:
@@ -61,11 +62,10 @@ class Network(nn.Module):
     score_std: torch.Tensor
 
     def __init__(self, base: Qwen2VLConfig, config: RewardConfig) -> None:
-        from accelerate import init_empty_weights
         from transformers import Qwen2VLModel
 
         super().__init__()
-        with init_empty_weights():
+        with without_weights():
             towers = Qwen2VLModel(base)
             self.rm_head = nn.Linear(base.text_config.hidden_size, config.output_dim, bias=False)
         self.visual = towers.visual

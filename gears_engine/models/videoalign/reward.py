@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from gears_engine.models.videoalign.network import KEEP_FP32, Network, read_base
 from gears_engine.models.videoalign.state import read_state
 from gears_engine.models.videoalign.tokens import Conversation
 from gears_engine.weights.hub import Listing
+from gears_engine.weights.loading import load_strict
 from gears_engine.weights.memory import REWARD_BYTES
-from gears_engine.weights.offload import Prefetcher
-from gears_engine.weights.tensors import load_strict
+from gears_engine.weights.offload import HostModule
 from gears_engine.weights.tokenizer import load_tokenizer
 
 _LANGUAGE_MODEL_SHARE = 0.58
@@ -35,8 +35,8 @@ class VideoAlign:
     conversation: Conversation
     config: RewardConfig
     revision: str | None
-    prefetcher: Prefetcher | None = None
-    """Only if the weights live in host memory. They are then all copied to the device for each clip."""
+    host_module: HostModule | None = None
+    """Only if the weights live in host memory. They are then all copied to the device for each visit."""
 
     @classmethod
     def from_files(
@@ -49,14 +49,21 @@ class VideoAlign:
         state = read_state(files, vocabulary, device, dtype)
         host_prefixes = ("",) if on_host else ()  # Every name starts with the empty prefix.
         load_strict(module, state, files.checkpoint, device, dtype, keep_fp32=KEEP_FP32, on_host=host_prefixes)
-        prefetcher = Prefetcher(device) if on_host else None
-        return cls(module, conversation, files.config, files.revision, prefetcher)
+        host_module = HostModule(module, device).pin() if on_host else None
+        return cls(module, conversation, files.config, files.revision, host_module)
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.host_module is not None
+
+    def on_device(self) -> AbstractContextManager[None]:
+        """Clips that are scored inside share one copy of offloaded weights."""
+        return self.host_module.on_device() if self.host_module else nullcontext()
 
     @torch.inference_mode()
     def score(self, video: torch.Tensor, prompt: str, fps: float) -> torch.Tensor:
         """Return normalised (VQ, MQ, TA) as float32 on the video's device, without waiting for that device."""
-        weights_on_device = self.prefetcher.on_device(self.module) if self.prefetcher else nullcontext()
-        with weights_on_device:
+        with self.on_device():
             embedded = self.module.embed_video(sample_frames(video, fps, self.config))
             chat = self.conversation.encode(prompt, video_tokens=len(embedded))
             return self.module(embedded, chat)
