@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gears_engine.core.errors import CheckpointError
-from gears_engine.weights.loading import Loader, dtype_of
+from gears_engine.weights.loading import Loader, dtype_of, loading_threads
 from gears_engine.weights.offload import HostModule, Prefetcher, new_copy_stream
 from gears_engine.weights.tensors import Stored, Weights
 from gears_engine.weights.transfer import upload
@@ -85,8 +85,8 @@ class OffloadedEncoder:
 
     def pin(self) -> None:
         """As many layers as the host can spare the memory for. The others are read from their files at each visit."""
-        for layer in self._host_layers.values():
-            layer.pin()
+        with loading_threads() as threads:  # The time goes into page faults, which threads take side by side.
+            list(threads.map(HostModule.pin, self._host_layers.values()))
 
     def __call__(self, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
         """Each prompt's [tokens, width]. A layer is copied once, and the prompts go through it one by one."""

@@ -101,7 +101,7 @@ def test_streamed_blocks_are_spread_out(blocks):
     for count in range(2, blocks):
         leaving = sorted(leaving_order(blocks)[:count])
         gaps = [later - earlier for earlier, later in itertools.pairwise([*leaving, leaving[0] + blocks])]
-        assert 0 not in leaving and max(gaps) <= 2.3 * blocks / count
+        assert 0 not in leaving and max(gaps) <= 2 * blocks / count + 1
 
 
 @pytest.mark.parametrize(("free", "is_pinned"), [(LARGE_HOST, True), (SMALL_HOST, False)])

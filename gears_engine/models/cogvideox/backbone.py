@@ -28,10 +28,10 @@ class CogVideoXBackbone(BaseBackbone[Transformer]):
     def tokenize(self, prompt: str) -> tuple[int, ...]:
         return tuple(self._tokenizer(prompt, verbose=False).input_ids)
 
-    def text_rows(self, tokens: Sequence[int]) -> Tensor:
+    def text_rows_of_many(self, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
         """Padded and unmasked, as CogVideoX was trained."""
-        padding = [self._tokenizer.pad_token_id] * (self.token_limit - len(tokens))
-        return super().text_rows([*tokens, *padding])
+        padding = [self._tokenizer.pad_token_id] * self.token_limit
+        return super().text_rows_of_many([[*tokens, *padding[len(tokens) :]] for tokens in prompts])
 
     def project_text(self, rows: Tensor, expert: int = 0) -> Tensor:
         """[token limit, width]: the text stream as it enters the first block."""
