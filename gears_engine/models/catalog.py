@@ -10,6 +10,7 @@ from gears_engine.models.families import read_spec
 from gears_engine.models.spec import Companions, ModelSpec
 from gears_engine.models.wan import defaults as wan_defaults
 from gears_engine.models.wan import family as wan
+from gears_engine.sampling.growth import Spectrum
 from gears_engine.weights import layouts
 from gears_engine.weights.hub import fetch
 from gears_engine.weights.stored_model import HubLora
@@ -63,7 +64,13 @@ _MINI = ModelSpec(
     text_tokens=wan.TEXT_TOKENS,
     image_use=replace(wan_defaults.AS_CLEAN_FRAME, size_rule=None),
     fps=8,
-    defaults=Settings(size=(64, 64), frames=17, guidance=1.5, negative_prompt=""),
+    defaults=Settings(
+        size=(64, 64),
+        frames=17,
+        guidance=1.5,
+        negative_prompt="",
+        spectrum=Spectrum(power=0.46, exponent=1.48),  # As training/spectrum.py fits it.
+    ),
     reward="mini",
     companions=Companions(
         diagnoser="gears_engine.mini:MiniDiagnoser",
