@@ -15,6 +15,7 @@ from gears_engine.core.errors import (
     SearchError,
 )
 from gears_engine.core.estimate import Estimate
+from gears_engine.core.events import NewBest, Progress, Scored
 from gears_engine.core.items import Item, seed_for
 from gears_engine.core.result import Result
 from gears_engine.core.settings import Settings
@@ -43,8 +44,11 @@ __all__ = [
     "InputError",
     "Item",
     "LocalDiagnoser",
+    "NewBest",
+    "Progress",
     "Result",
     "Reward",
+    "Scored",
     "Scores",
     "SearchError",
     "Settings",

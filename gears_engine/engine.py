@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import inspect
 import itertools
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Self, TypeAlias
 
 import torch
 
 from gears_engine.core import arguments
-from gears_engine.core.errors import ClosedError, GearsError, InputError, SearchError
+from gears_engine.core.errors import ClosedError, DeviceError, GearsError, InputError
 from gears_engine.core.estimate import Estimate
 from gears_engine.core.items import Item, checked_seed
 from gears_engine.core.journal import Journal
+from gears_engine.core.pictures import Picture
 from gears_engine.core.result import Result
 from gears_engine.core.settings import Settings
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Case, Diagnoser, Diagnosis, Reward
-from gears_engine.runs.journal import JournaledExecutor
 from gears_engine.runtime.delivery import Delivery
 from gears_engine.runtime.event_loop import wait_for
 from gears_engine.runtime.failures import blaming, drop_frames
+from gears_engine.runtime.reporter import OnEvent, Reporter, on_this_loop
 from gears_engine.runtime.streaming import OnError, Prompt, stream_results
-from gears_engine.search import Context, Sample, method_named
+from gears_engine.search_run import SearchRun, Submission
+from gears_engine.search_run import log as search_log
 from gears_engine.startup.choices import AnyPath, checked_choices
 from gears_engine.startup.session import Session, open_session
+
+ImageLike: TypeAlias = Any
+"""A path, a file's bytes, a PIL image, an array of [height, width, channels] or a `Picture`."""
 
 _PLANNING_THREADS = 4
 """More than one, so that a short plan need not wait for a long one."""
@@ -46,12 +52,18 @@ class Engine:
         self.executor = session.executor
         self.environment = session.environment
         """What this engine runs on and with, as JSON values."""
+        self.ready = session.ready
+        """Done once the reward and the diagnoser have loaded too."""
 
+        self._session = session
         self._loop = session.loop
         self._planner = session.planner
+        self._own_estimate = session.planner.estimate(session.settings)
         self._planning_threads = ThreadPoolExecutor(_PLANNING_THREADS, "gears-planner")
         self._journal_writer = ThreadPoolExecutor(1, "gears-journal")
         self._arrivals = itertools.count()
+        self._running = 0
+        """The searches that have started and not ended. Only the event loop uses it."""
         self._delivery = Delivery()
         self._delivery.engine_threads = {self._loop.thread, self.executor.thread}
         # Re-entrant, because a signal handler may close the engine in the middle of `submit`.
@@ -73,7 +85,7 @@ class Engine:
         *,
         speed: str = "exact",
         lora: AnyPath | Iterable[AnyPath] | None = None,
-        transformer: AnyPath | None = None,
+        transformer: AnyPath | Iterable[AnyPath] | None = None,
         device: str | torch.device | None = None,
         reward: Reward | AnyPath | None = None,
         reward_template: AnyPath | None = None,
@@ -105,47 +117,90 @@ class Engine:
         )
         return cls(open_session(choices))
 
+    @property
+    def fault(self) -> DeviceError | None:
+        """Why the device cannot be used any more, or None while it is sound."""
+        return self.executor.worker.fault
+
     def submit(
-        self, prompt: Prompt, *, seed: int | None = None, journal: Journal | None = None, **settings: Any
+        self,
+        prompt: Prompt,
+        *,
+        seed: int | None = None,
+        image: ImageLike | None = None,
+        on_event: OnEvent | None = None,
+        journal: Journal | None = None,
+        **settings: Any,
     ) -> Future[Result]:
         """Start a search and return at once. `settings` change the engine's for this search only.
 
         What only planning can find, such as a budget that is too small, is raised by the future.
         """
-        item = _as_item(prompt, seed)
+        item = _as_item(prompt, seed, image)
         arguments.require("journal", journal, Journal | None, "a Journal")
-        asked = self._planner.checked(settings) if settings else None
+        _require_listener(on_event)
+        asked = self._asked(settings, item.image)
+        self.spec.require_image_fits(has_image=item.image is not None)
+        if item.image is not None:  # From now on the caller may overwrite its file.
+            item = replace(item, image=item.image.in_memory())
+        reporter = Reporter(on_event, item, self.spec.fps) if on_event else None
+
         # A search that reached the loop after `close` had emptied it would never end.
         with self._closing:
             self._require_open()
-            priority = next(self._arrivals)
-            search = self._loop.submit(self._search(item, asked, priority, journal))
-            return self._delivery.future_of(search)
+            submission = Submission(next(self._arrivals), item, journal, reporter)
+            search = self._loop.submit(self._search(submission, asked))
+            return self._delivery.future_of(search, reporter.thread if reporter else None)
 
     def window(self, **settings: Any) -> int:
         """How many searches at once keep the device busy."""
         self._require_open()
         return 2 * self.executor.slots(self._planner.checked(settings))
 
-    def estimate(self, **settings: Any) -> Estimate:
+    def estimate(self, *, image: ImageLike | None = None, **settings: Any) -> Estimate:
         """How long one search with `settings` should take, at the pace that this device showed while warming up."""
-        return self._planner.estimate(self._planner.checked(settings))
+        picture = None if image is None else Picture.of(image)
+        asked = self._asked(settings, picture)
+        return self._own_estimate if asked is None else self._planner.estimate(asked)
 
-    def generate(self, prompt: Prompt, *, seed: int | None = None, **settings: Any) -> Result:
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        seed: int | None = None,
+        image: ImageLike | None = None,
+        on_event: OnEvent | None = None,
+        **settings: Any,
+    ) -> Result:
         """Run one search, and wait for it."""
         self._delivery.forbid_on_engine_threads("wait for a search")
-        return wait_for(self.submit(prompt, seed=seed, **settings))
+        return wait_for(self.submit(prompt, seed=seed, image=image, on_event=on_event, **settings))
 
-    async def agenerate(self, prompt: Prompt, *, seed: int | None = None, **settings: Any) -> Result:
-        """Run one search without blocking the caller's event loop."""
-        return await asyncio.wrap_future(self.submit(prompt, seed=seed, **settings))
+    async def agenerate(
+        self,
+        prompt: Prompt,
+        *,
+        seed: int | None = None,
+        image: ImageLike | None = None,
+        on_event: OnEvent | None = None,
+        **settings: Any,
+    ) -> Result:
+        """Run one search without blocking the caller's event loop. `on_event` runs on that loop."""
+        arguments.require_function("on_event", on_event)
+        listener = on_this_loop(on_event) if on_event else None
+        # Checking a photo takes a tenth of a second.
+        picture = None if image is None else await asyncio.to_thread(Picture.of, image)
+        search = self.submit(prompt, seed=seed, image=picture, on_event=listener, **settings)
+        return await asyncio.wrap_future(search)
 
     def generate_many(
         self,
         prompts: Iterable[Prompt],
         *,
         seed: int | None = None,
+        image: ImageLike | None = None,
         ordered: bool = True,
+        on_event: OnEvent | None = None,
         on_error: OnError | None = None,
         journals: Callable[[Item], Journal] | None = None,
         **settings: Any,
@@ -161,14 +216,16 @@ class Engine:
         arguments.require("ordered", ordered, int, "True or False")
         arguments.require_function("on_error", on_error)
         arguments.require_function("journals", journals)
+        _require_listener(on_event)
         checked_seed(seed)
+        picture = None if image is None else Picture.of(image).in_memory()
         window = self.window(**settings)
 
         def submit(prompt: Prompt) -> Future[Result]:
-            item = _as_item(prompt, seed)
+            item = _as_item(prompt, seed, picture)
             with blaming("journals", GearsError):
                 journal = journals(item) if journals else None
-            return self.submit(item, journal=journal, **settings)
+            return self.submit(item, on_event=on_event, journal=journal, **settings)
 
         def results() -> Iterator[Result]:
             if settings:  # Settings that cannot be planned are one error, and not one for each prompt.
@@ -196,81 +253,75 @@ class Engine:
             atexit.unregister(self.close)
             resources.close()
 
+    async def aclose(self) -> None:
+        """`close`, without blocking the caller's event loop."""
+        self._delivery.forbid_on_engine_threads("close the engine")
+        await asyncio.to_thread(self.close)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
     def _require_open(self) -> None:
         if self._resources is None:
             raise ClosedError()
 
-    async def _search(self, item: Item, asked: Settings | None, priority: int, journal: Journal | None) -> Result:
+    def _asked(self, changes: dict[str, Any], image: Picture | None) -> Settings | None:
+        """The settings of one search, or None if they are the engine's own."""
+        size_is_open = not self._session.size_is_given and changes.get("size") is None
+        if image is not None and size_is_open:
+            size = self.spec.size_for_image(image.width, image.height, self.settings.size)
+            if size != self.settings.size:
+                changes = {**changes, "size": size}
+        return self._planner.checked(changes) if changes else None
+
+    async def _search(self, submission: Submission, asked: Settings | None) -> Result:
+        self._running += 1
         try:
-            settings = await self._planned(asked)
+            settings, estimate = await self._planned(asked)
+            search = SearchRun(self._session, submission, settings, estimate, self._has_one_search)
             with blaming(f"the search with the method {settings.method}"):
-                return await self._run_method(item, settings, priority, journal)
+                return await search.run(self._journal_writer)
         except GearsError as error:
             drop_frames(error)
+            search_log.info("Search %d fails: %s", submission.number, str(error))
             raise
-
-    async def _planned(self, asked: Settings | None) -> Settings:
-        """`asked` is None for the engine's own settings, which are planned already."""
-        if asked is None:
-            return self.settings
-        with blaming("planning the search"):
-            planning = self._planning_threads.submit(self._planner.planned, asked)
-            return await asyncio.wrap_future(planning)
-
-    async def _run_method(self, item: Item, settings: Settings, priority: int, journal: Journal | None) -> Result:
-        started = time.perf_counter()
-        journaled = None
-        if journal:
-            journaled = JournaledExecutor(
-                self.executor,
-                journal,
-                self._journal_writer,
-                spec=self.spec,
-                environment=self.environment,
-                item=item,
-                settings=settings,
-            )
-        ctx = Context(journaled or self.executor, item, settings, priority)
-        try:
-            returned = await ctx.run(method_named(settings.method))
+        except asyncio.CancelledError:
+            search_log.info("Search %d is cancelled", submission.number)
+            raise
         finally:
-            if journaled:
-                await journaled.flush()
+            self._running -= 1
 
-        winner = _checked_winner(returned, settings.method)
-        return Result(
-            item=item,
-            method=settings.method,
-            # The frames are in page-locked memory, which a caller that keeps its results must not be left holding.
-            video=winner.frames.copy(),
-            fps=self.spec.fps,
-            winner=winner.candidate.id,
-            scores=winner.scores,
-            candidates=ctx.candidates,
-            fallbacks=ctx.fallbacks,
-            cost=ctx.cost,
-            seconds=time.perf_counter() - started,
-            expanded_prompt=ctx.expanded_prompt,
-        )
+    def _has_one_search(self) -> bool:
+        return self._running == 1
+
+    async def _planned(self, asked: Settings | None) -> tuple[Settings, Estimate]:
+        if asked is None:
+            return self.settings, self._own_estimate
+        with blaming("planning the search"):
+            planning = self._planning_threads.submit(self._planner.planned_with_estimate, asked)
+            settings, estimate = await asyncio.wrap_future(planning)
+        # A method that fails on a plan's made-up scores takes its turn like a usual search.
+        return settings, estimate or replace(self._own_estimate, is_open_ended=True)
 
 
-def _as_item(prompt: Prompt, seed: int | None) -> Item:
+def _as_item(prompt: Prompt, seed: int | None, image: ImageLike | None) -> Item:
+    """An item's own seed and image come before those of the call."""
     item = prompt if isinstance(prompt, Item) else Item(prompt)
+    if item.image is None and image is not None:
+        item = replace(item, image=Picture.of(image))
     return item.seeded(checked_seed(seed))
 
 
-def _checked_winner(returned: object, method: str) -> Sample:
-    """A user's method may return anything."""
-    if not isinstance(returned, Sample):
-        found = f"a {type(returned).__name__}"
-    elif not hasattr(returned, "frames"):
-        found = "one that it released"
-    else:
-        return returned
-    raise SearchError(f"the method {method} must return a Sample with its video, not {found}")
+def _require_listener(on_event: OnEvent | None) -> None:
+    arguments.require_function("on_event", on_event)
+    if inspect.iscoroutinefunction(on_event):
+        raise InputError("on_event can be an async function only in agenerate; give a plain function")

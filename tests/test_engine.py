@@ -232,7 +232,7 @@ def test_a_truly_black_video_passes_and_a_nan_one_does_not(open_engine, monkeypa
 def test_an_error_in_the_reward_ends_only_that_search(open_engine):
     class Fussy(ColourReward):
         def score(self, video, prompt, fps):
-            return {"raises": lambda: 1 / 0, "short": lambda: [1.0]}.get(prompt, lambda: [1, 2, 3])()
+            return {"raises": lambda: 1 / 0, "short": lambda: [1.0, 2.0]}.get(prompt, lambda: [1, 2, 3])()
 
     failures = {}
     results = open_engine(reward=Fussy()).generate_many(["raises", "fine", "short"], on_error=failures.__setitem__)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any, overload
+from typing import IO, TYPE_CHECKING, Any, overload
 
 from gears_engine.core.arguments import path_text
 from gears_engine.core.errors import InputError
 from gears_engine.core.files import write_whole
 from gears_engine.core.items import Item
+from gears_engine.core.json_forms import candidate_as_dict, item_as_dict, scores_as_dict
+from gears_engine.core.plugins import label_of
 from gears_engine.core.types import Candidate, Fallback, Frames, Scores
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass
@@ -31,35 +38,9 @@ class Cost:
     """Those of `mllm_calls` that were made ahead of time, and then not needed."""
 
 
-@dataclass(frozen=True)
-class Result:
-    item: Item
-    method: str
-    video: Frames = field(repr=False)
+class HasVideo:
+    video: Frames
     fps: float
-    winner: str
-    """The id of the candidate whose video this is."""
-    scores: Scores
-    candidates: list[Candidate] = field(repr=False)
-    fallbacks: list[Fallback]
-    cost: Cost
-    seconds: float
-    """From the search's start to its end, during which other searches may have shared the GPU."""
-    expanded_prompt: str | None = None
-    """With `expand_prompt`, what the diagnoser made of the prompt before the drafts."""
-
-    @property
-    def prompt(self) -> str:
-        return self.item.prompt
-
-    @property
-    def seed(self) -> int:
-        assert self.item.seed is not None  # The engine seeds an item before it searches.
-        return self.item.seed
-
-    @property
-    def nfe(self) -> int:
-        return self.cost.nfe
 
     @overload
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> Path: ...
@@ -82,6 +63,69 @@ class Result:
         except (TypeError, ValueError) as error:
             raise InputError(f"a video needs a file that is open for writing bytes: {error}") from error
         return None
+
+
+@dataclass(frozen=True)
+class Result(HasVideo):
+    item: Item
+    method: str
+    video: Frames = field(repr=False)
+    fps: float
+    winner: str
+    """The id of the candidate whose video this is."""
+    scores: Scores
+    candidates: list[Candidate] = field(repr=False)
+    fallbacks: list[Fallback]
+    cost: Cost
+    seconds: float
+    """From the search's start to its end, during which other searches may have shared the GPU."""
+    expanded_prompt: str | None = None
+    """With `expand_prompt`, what the diagnoser made of the prompt before the drafts."""
+    cut_short: bool = False
+    """Whether `time_limit` ended the search."""
+    flops: float = 0.0
+    """The arithmetic of its transformer passes."""
+    device_seconds: float = 0.0
+    """Its own share of the device's time."""
+    latent: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
+    """With `keep_latents`, the winner's clean latent as [channels, frames, height, width]."""
+
+    @property
+    def prompt(self) -> str:
+        return self.item.prompt
+
+    @property
+    def seed(self) -> int:
+        assert self.item.seed is not None  # The engine seeds an item before it searches.
+        return self.item.seed
+
+    @property
+    def nfe(self) -> int:
+        return self.cost.nfe
+
+    def as_dict(self) -> dict[str, Any]:
+        """Everything but pixels and latents, as JSON values."""
+        frames, height, width, _ = self.video.shape
+        return {
+            **item_as_dict(self.item),
+            "expanded_prompt": self.expanded_prompt,
+            "method": label_of(self.method),
+            "size": [width, height],
+            "frames": frames,
+            "fps": self.fps,
+            "winner": self.winner,
+            "scores": scores_as_dict(self.scores),
+            "cut_short": self.cut_short,
+            **asdict(self.cost),
+            "flops": self.flops,
+            "seconds": round(self.seconds, 3),
+            "device_seconds": round(self.device_seconds, 3),
+            "candidates": [candidate_as_dict(candidate) for candidate in self.candidates],
+            "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
+        }
+
+    def to_json(self, indent: int | None = None) -> str:
+        return json.dumps(self.as_dict(), indent=indent)
 
 
 def save_video(frames: Frames, path: Path, fps: float, format: str | None = None) -> Path:

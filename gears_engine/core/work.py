@@ -103,8 +103,6 @@ class Rollout:
     """The key of the noise that the steps add."""
     conditioning: Conditioning
     batch_key: BatchKey
-    priority: int = 0
-    """Lower runs sooner."""
     rank: int = 0
     """Within one search, lower runs sooner, so that its candidates finish one after another."""
     growth: Growth | None = None

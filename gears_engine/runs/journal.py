@@ -12,15 +12,19 @@ import hashlib
 import io
 import json
 import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gears_engine.core.declarations import DECLARED
 from gears_engine.core.items import Item
 from gears_engine.core.journal import Journal
+from gears_engine.core.pictures import Picture
+from gears_engine.core.plugins import label_of
+from gears_engine.core.scoring import Answer
 from gears_engine.core.settings import Settings
 from gears_engine.core.types import Case, Diagnosis, Frames
 from gears_engine.core.work import (
@@ -32,6 +36,7 @@ from gears_engine.core.work import (
     Rollout,
 )
 from gears_engine.models.spec import ModelSpec
+from gears_engine.sampling.growth import Growth
 from gears_engine.sampling.solvers import Step
 
 KEY_VERSION = 2
@@ -71,7 +76,7 @@ class JournaledExecutor(Executor):
         self._executor = executor
         self._journal = journal
         self._writer = writer
-        self._pass_flops = spec.pass_flops(settings.geometry)
+        self._pass_flops = spec.pass_flops
         self._generator = _generator(spec, environment)
         self._mllm = _mllm(environment)
         self._search = _search(item, settings)
@@ -87,27 +92,36 @@ class JournaledExecutor(Executor):
         kept = self._read(key)
         if kept is not None:
             values = np.load(io.BytesIO(kept))
-            state = await self._executor.restore(values, rollout.nfe)
+            state = await self._executor.restore(values, rollout)
             return _Traced(key, state)
 
         def keep(values: np.ndarray) -> None:
             # This runs on the device's thread, so even making the bytes is left to the writer.
             self._writer.submit(self._write_array, key, values)
 
-        flops = rollout.nfe * self._pass_flops
+        flops = rollout.nfe * self._pass_flops(rollout.batch_key.geometry)
         is_worth_keeping = len(rollout.steps) > 1 and flops >= WORTH_FLOPS
         untraced = replace(rollout, state=parent.state)
         state = await self._executor.rollout(untraced, keep if is_worth_keeping else None)
         return _Traced(key, state)
 
-    async def decode(self, state: _Traced, batch_key: BatchKey) -> Decoded:
-        return await self._executor.decode(state.state, batch_key)
+    async def decode(self, state: _Traced, batch_key: BatchKey, preview: bool = False) -> Decoded:
+        return await self._executor.decode(state.state, batch_key, preview)
 
-    async def score(self, frames: Frames, prompt: str) -> Sequence[float]:
+    async def latent_of(self, state: _Traced, batch_key: BatchKey) -> np.ndarray:
+        return await self._executor.latent_of(state.state, batch_key)
+
+    async def score(self, frames: Frames, prompt: str) -> Answer:
         return await self._executor.score(frames, prompt)
 
-    async def evaluate(self, state: _Traced, batch_key: BatchKey, prompt: str) -> Evaluation:
-        return await self._executor.evaluate(state.state, batch_key, prompt)
+    async def evaluate(
+        self,
+        state: _Traced,
+        batch_key: BatchKey,
+        prompt: str,
+        preview: bool = False,
+    ) -> Evaluation:
+        return await self._executor.evaluate(state.state, batch_key, prompt, preview)
 
     async def diagnose(self, case: Case) -> Diagnosis:
         # The seed names the candidate.
@@ -124,9 +138,10 @@ class JournaledExecutor(Executor):
         )
         return await self._reply(key, lambda: self._executor.diagnose(case))
 
-    async def expand(self, prompt: str, seed: int) -> Diagnosis:
-        key = _key("expansion", mllm=self._mllm, prompt=prompt, seed=seed)
-        return await self._reply(key, lambda: self._executor.expand(prompt, seed))
+    async def expand(self, prompt: str, seed: int, image: Picture | None = None) -> Diagnosis:
+        seen = _in_use(image=image and image.digest)
+        key = _key("expansion", mllm=self._mllm, prompt=prompt, seed=seed, **seen)
+        return await self._reply(key, lambda: self._executor.expand(prompt, seed, image))
 
     async def flush(self) -> None:
         """Wait for the writes, so that none lands after the item's journal is removed."""
@@ -170,11 +185,13 @@ def _generator(spec: ModelSpec, environment: Mapping[str, Any]) -> dict[str, Any
     """The weights, by their content, and the arithmetic that they run in."""
     # Models that were built by hand, and not read from files, have only their name.
     fingerprints = environment.get("fingerprints", {"model": spec.name})
+    loras = environment.get("loras", [])
     return {
         "model": fingerprints["model"],
         "transformer": fingerprints.get("transformer"),
-        "loras": [[lora["sha256"], lora["scale"]] for lora in environment.get("loras", [])],
+        "loras": [[lora["sha256"], lora["scale"], *lora.get("experts", ())] for lora in loras],
         "speed": environment.get("speed"),
+        **_in_use(transformer_2=fingerprints.get("transformer_2")),
     }
 
 
@@ -187,6 +204,7 @@ def _mllm(environment: Mapping[str, Any]) -> list[str | None]:
 
 def _rollout_request(rollout: Rollout) -> dict[str, Any]:
     geometry = rollout.batch_key.geometry
+    image = rollout.conditioning.image
     return {
         "noisings": [[noising.keep, noising.std, noising.key] for noising in rollout.noisings],
         "steps": [_solver_values(step.solver) for step in rollout.steps],
@@ -197,7 +215,22 @@ def _rollout_request(rollout: Rollout) -> dict[str, Any]:
         "guidance": _guidance(rollout),
         "size": [geometry.width, geometry.height],
         "frames": geometry.frames,
+        **_in_use(
+            expert=rollout.batch_key.expert,
+            image=image and image.digest,
+            growth=rollout.growth and _growth_values(rollout.growth),
+        ),
     }
+
+
+def _in_use(**parts: Any) -> dict[str, Any]:
+    """The parts that are set. A search that uses none of them keeps the keys of earlier releases."""
+    return {name: value for name, value in parts.items() if value}
+
+
+def _growth_values(growth: Growth) -> list[float]:
+    """The size that it grows from is in the parent's key."""
+    return [growth.keep, growth.low_std, growth.high_std, growth.key]
 
 
 def _solver_values(step: Step) -> list[float]:
@@ -212,21 +245,28 @@ def _guidance(rollout: Rollout) -> float | list[float]:
 
 def _search(item: Item, settings: Settings) -> dict[str, Any]:
     """What decides the look of a candidate, besides its name and prompt."""
+    of_the_methods: dict[str, Any] = {}
+    for record in DECLARED.values():  # A method may use the settings that another has declared.
+        of_the_methods |= record.of(settings).journal_parts()
     return {
-        "method": settings.method,
+        "method": label_of(settings.method),
         "negative_prompts": [item.negative_prompt, settings.negative_prompt],
         "guidance": settings.guidance,
         "size": settings.size,
         "frames": settings.frames,
         "schedule": [settings.schedule, settings.steps, settings.shift],
-        "repairs": [
-            settings.checkpoints,
-            settings.repair_steps,
-            settings.edit_sampler,
-            settings.eta,
-            settings.loop,
-        ],
         "savings": [settings.skip_steps, settings.reuse_guidance],
+        **of_the_methods,
+        **_in_use(
+            image=item.image and item.image.digest,
+            timesteps=settings.timesteps,
+            sampler=settings.sampler,
+            boundary=settings.boundary,
+            guidance_2=settings.guidance_2,
+            progressive=settings.progressive and [settings.grow_at],
+            tiny_decoder=settings.tiny_decoder,
+            set=settings.set and repr(sorted(settings.set)),
+        ),
     }
 
 

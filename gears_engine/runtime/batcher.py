@@ -1,35 +1,38 @@
-"""Decides which rollouts hold a slot, and which of them take the next step together.
+"""Decides which rollouts hold a lane's slots, and which of them take the next step together.
 
-It never sees a tensor.
+It never computes with a tensor.
 """
 
 import bisect
-import heapq
-import itertools
-from collections.abc import Hashable, Iterator
-from concurrent.futures import Future
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gears_engine.core.work import Keep, Rollout
+from gears_engine.runtime.scheduler import Work
 
 _EVERY_SIZE_UP_TO = 8
 
 
-@dataclass(eq=False)
-class Row:
+@dataclass(eq=False, kw_only=True)
+class Row(Work):
     """A rollout on its way through a lane."""
 
     rollout: Rollout
     tokens: list[tuple[int, ...]]
     """One prompt per guidance branch."""
-    future: Future[Any]
     keep: Keep | None = None
     slot: int = -1
-    variant: Hashable = None
-    """The form of pass that its prompts need. The runner sets it."""
     done: int = 0
     """The number of steps that it has taken."""
+
+    # The runner sets these.
+    variant: Hashable = None
+    """The form of pass that its prompts need."""
+    image: Any = None
+    """Its first frame, encoded."""
+    parked: Any = None
+    """What its slot held when a more urgent row took that."""
 
     @property
     def passes(self) -> int:
@@ -53,45 +56,37 @@ class Batcher:
     def __init__(self, slots: int) -> None:
         self.sizes = batch_sizes(slots)
         self._free_slots = list(reversed(range(slots)))
-        self._waiting: list[tuple[int, int, Row]] = []
-        """A heap, by priority and then by arrival."""
-        self._running: list[Row] = []
-        self._arrivals = itertools.count()
+        self._seated: set[Row] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting or self._running)
+    def release_finished(self) -> None:
+        """Free the slots of rows that have ended, failed or been cancelled."""
+        for row in [row for row in self._seated if row.future.done()]:
+            self.unseat(row)
 
-    def add(self, row: Row) -> None:
-        arrival = next(self._arrivals)
-        heapq.heappush(self._waiting, (row.rollout.priority, arrival, row))
+    def newcomers(self, rows: Sequence[Row]) -> list[Row]:
+        return [row for row in rows if row not in self._seated]
 
-    def admit(self) -> Iterator[Row]:
-        """Free the slots of finished and cancelled rows, and yield the rows that move in."""
-        still_running = []
-        for row in self._running:
-            if row.future.done():
-                self._free_slots.append(row.slot)
-            else:
-                still_running.append(row)
-        self._running = still_running
+    def in_the_way(self, rows: Sequence[Row]) -> list[Row]:
+        """The least urgent others, who must give up their slots if all `rows` are to have one."""
+        missing_slots = len(self.newcomers(rows)) - len(self._free_slots)
+        if missing_slots <= 0:
+            return []
+        others = sorted(self._seated.difference(rows), key=lambda row: row.place)
+        return others[-missing_slots:]
 
-        while self._waiting and self._free_slots:
-            _, _, row = heapq.heappop(self._waiting)
-            if not row.future.done():
-                row.slot = self._free_slots.pop()
-                self._running.append(row)
-                yield row
+    def seat(self, row: Row) -> None:
+        row.slot = self._free_slots.pop()
+        self._seated.add(row)
 
-    def next_batch(self) -> list[Row]:
-        """The most urgent row, and as many of its kind as make a whole size.
+    def unseat(self, row: Row) -> None:
+        self._seated.remove(row)
+        self._free_slots.append(row.slot)
+
+    def next_batch(self, rows: Sequence[Row]) -> list[Row]:
+        """The first of `rows`, and as many of its kind as make a whole size. All must be seated.
 
         A batch is never padded. Rows that skip their next step go first, on their own.
         """
-        rows = [row for row in self._running if not row.future.done()]
-        if not rows:
-            return []
-        rows.sort(key=lambda row: row.rollout.priority)
-
         variant = rows[0].variant
         passes = rows[0].passes
         skipping = []

@@ -23,9 +23,9 @@ class Delivery:
             reason = "the engine is waiting for it to return"
             raise GearsError(f"a reward, diagnoser or method cannot {action}: {reason}")
 
-    def future_of(self, search: Future[T]) -> Future[T]:
+    def future_of(self, search: Future[T], events_thread: threading.Thread | None = None) -> Future[T]:
         """A caller's future for `search`. Its callbacks get a thread, and may use the engine."""
-        promised: Future[T] = _SearchFuture(self)
+        promised: Future[T] = _SearchFuture(self, events_thread)
         # Weakly, since a cycle would keep the result's video until the garbage collector next runs.
         search_if_alive = weakref.ref(search)
 
@@ -79,8 +79,9 @@ def _outcome_of(search: Future[T]) -> T | BaseException:
 class _SearchFuture(Future[T]):
     """Refuses a wait that could never end."""
 
-    def __init__(self, delivery: Delivery) -> None:
+    def __init__(self, delivery: Delivery, events_thread: threading.Thread | None) -> None:
         super().__init__()
+        self._events_thread = events_thread
         self._delivery = delivery
 
     def result(self, timeout: float | None = None) -> T:
@@ -92,5 +93,8 @@ class _SearchFuture(Future[T]):
         return super().exception(timeout)
 
     def _forbid_endless_wait(self) -> None:
-        if not self.done():
-            self._delivery.forbid_on_engine_threads("wait for a search")
+        if self.done():
+            return
+        self._delivery.forbid_on_engine_threads("wait for a search")
+        if threading.current_thread() is self._events_thread:
+            raise GearsError("on_event cannot wait for its own search, which ends after its last event")

@@ -53,10 +53,15 @@ class Evaluator:
     video there through the next step, or the weights after the engine has closed.
     """
 
-    def __init__(self, backbone: Backbone, reward: Reward, timeline: Timeline) -> None:
+    def __init__(self, backbone: Backbone, reward: Future[Reward], timeline: Timeline) -> None:
         self._backbone = backbone
-        self._reward = reward
+        self._loading_reward = reward
         self._timeline = timeline
+
+    @property
+    def _reward(self) -> Reward:
+        """The executor asks for no score before it has loaded."""
+        return self._loading_reward.result()
 
     def decode(self, decoder: Decoder, state: Tensor, preview: bool, future: Future[Decoded]) -> None:
         def deliver() -> None:

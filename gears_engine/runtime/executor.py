@@ -1,17 +1,24 @@
 """Takes the requests of all searches, and hands each to the device's thread or to the diagnoser."""
 
 import asyncio
+import copy
 import functools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import statistics
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from threading import Thread
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gears_engine.core.estimate import Pace
+from gears_engine.core.pictures import Picture
+from gears_engine.core.scoring import Answer
 from gears_engine.core.settings import Settings
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Case, Diagnoser, Diagnosis, Frames, Reward
@@ -27,13 +34,21 @@ from gears_engine.core.work import (
 )
 from gears_engine.models.backbone import Backbone
 from gears_engine.runtime import pacing, plugins
+from gears_engine.runtime.batcher import Row
+from gears_engine.runtime.encodings import Encodings
 from gears_engine.runtime.evaluator import Evaluator
 from gears_engine.runtime.events import Events
-from gears_engine.runtime.lanes import Lanes
-from gears_engine.runtime.prompt_cache import PromptCache
+from gears_engine.runtime.experts import Experts
+from gears_engine.runtime.jobs import DecodeJob, ScoreJob
+from gears_engine.runtime.lanes import Lane, Lanes
+from gears_engine.runtime.scheduler import Work
 from gears_engine.runtime.stepper import Stepper
-from gears_engine.runtime.worker import Worker
-from gears_engine.weights.transfer import upload
+from gears_engine.runtime.ticket import Ticket
+from gears_engine.runtime.turns import Turns
+from gears_engine.runtime.worker import Worker, resolve
+from gears_engine.weights.transfer import download, upload
+
+_REPLIES_TIMED = 9
 
 
 class DeviceExecutor(ManagedExecutor):
@@ -42,26 +57,50 @@ class DeviceExecutor(ManagedExecutor):
     def __init__(
         self,
         backbone: Backbone,
-        reward: Reward,
+        reward: Reward | Future[Reward],
         diagnoser: Diagnoser | None,
         tuning: Tuning,
     ) -> None:
+        """The `reward` may still be loading. Then rollouts start, and only scores wait for it."""
         self.backbone = backbone
         self.token_limit = backbone.token_limit
         self.worker = Worker(backbone.device)
-        self._diagnoser = diagnoser
+        self._reward = reward if isinstance(reward, Future) else _done(reward)
+        self.diagnoser = diagnoser
         self._on_gpu = backbone.device.type == "cuda"
+        self._reply_seconds: deque[float] = deque(maxlen=_REPLIES_TIMED)
+        self._ticket = Ticket(arrival=-1)
+        """Requests that belong to no search share this one."""
 
         timeline = self.worker.timeline
         self._events = Events()
-        self._prompts = PromptCache(backbone, timeline)
+        self._encodings = Encodings(backbone, timeline)
+        self._experts = Experts(backbone, timeline)
         self._lanes = Lanes(backbone, tuning, timeline)
-        self._stepper = Stepper(self.worker, self._lanes, self._prompts, self._events)
-        self._evaluator = Evaluator(backbone, reward, timeline)
+        self._evaluator = Evaluator(backbone, self._reward, timeline)
+        self._turns = Turns(
+            worker=self.worker,
+            lanes=self._lanes,
+            experts=self._experts,
+            encodings=self._encodings,
+            stepper=Stepper(self.worker, self._encodings, self._events),
+            evaluator=self._evaluator,
+        )
+
+    def for_search(self, ticket: Ticket) -> Self:
+        """An executor on the same device, whose requests carry `ticket`."""
+        executor = copy.copy(self)
+        executor._ticket = ticket
+        return executor
 
     @property
     def thread(self) -> Thread:
         return self.worker.thread
+
+    @property
+    def swaps(self) -> int:
+        """How often one expert has made room for the other."""
+        return self._experts.swaps
 
     def listen(self, listener: Listener | None) -> None:
         self._events.listener = listener
@@ -69,20 +108,49 @@ class DeviceExecutor(ManagedExecutor):
     def slots(self, settings: Settings) -> int:
         return self._lanes.slots(BatchKey.of(settings))
 
-    def warm_up(self, settings: Settings) -> bool:
-        def open_lane() -> bool:
-            lane = self._lanes.get(BatchKey.of(settings))
-            return lane.graphs.enabled
+    def warm_up(self, settings: Settings, has_image: bool = False) -> bool:
+        def open_lanes() -> bool:
+            with self._warming_up(settings, has_image) as ticket:
+                # The last expert goes first, which leaves the first on the device for the drafts.
+                lanes = [self._lane(key, ticket) for key in reversed(ticket.keys)]
+            return all(lane.graphs.enabled for lane in lanes)
 
-        return self.worker.call(open_lane).result()
+        return self.worker.call(open_lanes).result()
 
-    def measure_pace(self, settings: Settings) -> Pace:
+    def measure_pace(self, settings: Settings, has_image: bool = False) -> Pace:
         def measure() -> Pace:
-            lane = self._lanes.get(BatchKey.of(settings))
+            with self._warming_up(settings, has_image) as ticket:
+                full_size = self._lane(BatchKey.of(settings, has_image=has_image), ticket)
+                first = self._lane(ticket.keys[0], ticket)
+                decoder = self._lanes.decoder(settings.geometry, ticket)
+
+            device = self.backbone.device
+            swap_seconds = self._experts.seconds_per_swap()
             with self.worker.timeline.stage("warm-up"):
-                return pacing.measure_pace(lane, self.backbone.device)
+                is_progressive = first is not full_size
+                return Pace(
+                    decode_seconds=pacing.seconds_per_decode(decoder, full_size, device),
+                    pass_seconds=pacing.seconds_per_pass(full_size, device),
+                    small_pass_seconds=pacing.seconds_per_pass(first, device) if is_progressive else None,
+                    swap_seconds=swap_seconds,
+                )
 
         return self.worker.call(measure).result()
+
+    @contextmanager
+    def _warming_up(self, settings: Settings, has_image: bool) -> Iterator[Ticket]:
+        """A ticket that keeps the lanes of `settings` open as a search's would."""
+        keys = BatchKey.all_of(settings, has_image)
+        ticket = Ticket(arrival=-1, keys=keys)
+        self._lanes.reserve(ticket, keys[0])
+        try:
+            yield ticket
+        finally:
+            ticket.end()
+
+    def _lane(self, key: BatchKey, ticket: Ticket) -> Lane:
+        self._experts.bring_in(key.expert)
+        return self._lanes.get(key, ticket)
 
     def stage_seconds(self) -> dict[str, float]:
         """Device time so far by stage, once all that was launched has finished."""
@@ -96,55 +164,113 @@ class DeviceExecutor(ManagedExecutor):
     def close(self) -> None:
         has_stopped = self.worker.close()
         if has_stopped:
+            self._turns.clear()
             self._lanes.clear()
-            self._prompts.clear()
+            self._encodings.clear()
             # Each of these holds weights, and the caller may well keep the closed engine.
-            del self.backbone, self._prompts, self._lanes, self._stepper, self._evaluator
+            del self.backbone, self._reward, self._encodings, self._experts, self._lanes
+            del self._evaluator, self._turns
 
     def count_tokens(self, prompt: str) -> int:
-        return len(self._prompts.tokenize(prompt))
+        return len(self._encodings.tokenize(prompt))
 
     async def rollout(self, rollout: Rollout, keep: Keep | None = None) -> Tensor:
         texts = rollout.conditioning.branch_texts(rollout.batch_key.branches)
-        tokens = [self._prompts.tokenize(text) for text in texts]
-        return await self._launch(self._stepper.add, rollout, tokens, keep)
+        tokens = [self._encodings.tokenize(text) for text in texts]
+        return await self._request(
+            Row,
+            rollout=rollout,
+            tokens=tokens,
+            keep=keep,
+            expert=rollout.batch_key.expert,
+            rank=rollout.rank,
+        )
 
-    async def restore(self, values: np.ndarray, passes: int) -> Tensor:
+    async def restore(self, values: np.ndarray, rollout: Rollout) -> Tensor:
         def restore() -> Tensor:
-            self._events.send(PassesDone(passes))
+            self._events.send(PassesDone(rollout.nfe))
+            self._ticket.advance(rollout.nfe, rollout.batch_key.geometry)
             return upload(values, torch.float32, self.backbone.device)
 
         return await asyncio.wrap_future(self.worker.call(restore))
 
+    async def latent_of(self, state: Tensor, batch_key: BatchKey) -> np.ndarray:
+        def copy_to_host(future: Future[np.ndarray]) -> None:
+            def deliver() -> None:
+                resolve(future, on_host.numpy().copy())  # The original is page-locked.
+
+            with self.worker.timeline.stage("decode", then=deliver):
+                pixels = self.backbone.to_pixels(state[0], batch_key.geometry)
+                on_host = download(pixels.movedim(-1, 0).contiguous())
+
+        return await self._launch(copy_to_host)
+
     async def decode(self, state: Tensor, batch_key: BatchKey, preview: bool = False) -> Decoded:
-        return await self._launch(self._with_decoder, self._evaluator.decode, batch_key, state, preview)
+        return await self._request(DecodeJob, state=state, key=batch_key, preview=preview)
 
-    async def score(self, frames: Frames, prompt: str) -> Sequence[float]:
-        return await self._launch(self._evaluator.score, frames, prompt)
+    async def score(self, frames: Frames, prompt: str) -> Answer:
+        await self._loaded_reward()
+        return await self._request(ScoreJob, frames=frames, prompt=prompt)
 
-    async def evaluate(self, state: Tensor, batch_key: BatchKey, prompt: str, preview: bool = False) -> Evaluation:
-        return await self._launch(self._with_decoder, self._evaluator.evaluate, batch_key, state, prompt, preview)
+    async def evaluate(
+        self,
+        state: Tensor,
+        batch_key: BatchKey,
+        prompt: str,
+        preview: bool = False,
+    ) -> Evaluation:
+        reward = await self._loaded_reward()
+        # A search with a time limit needs each score as early as it can be had.
+        is_gathered = getattr(reward, "is_offloaded", False) and not self._ticket.has_time_limit
+        return await self._request(
+            DecodeJob,
+            state=state,
+            key=batch_key,
+            preview=preview,
+            prompt=prompt,
+            is_gathered=is_gathered,
+        )
 
     async def diagnose(self, case: Case) -> Diagnosis:
+        started = time.perf_counter()
         with self._nvtx_range("diagnose"):
-            return await plugins.diagnose(self._diagnoser, case)
+            diagnosis = await plugins.diagnose(self.diagnoser, case)
+        self._reply_seconds.append(time.perf_counter() - started)
+        return diagnosis
 
-    async def expand(self, prompt: str, seed: int) -> Diagnosis:
-        assert self._diagnoser
+    def seconds_per_reply(self) -> float:
+        """How long the latest diagnoses took, or before the first what the diagnoser expects."""
+        if self._reply_seconds:
+            return statistics.median_low(self._reply_seconds)
+        return self.diagnoser.expected_seconds if self.diagnoser else 0.0
+
+    async def expand(self, prompt: str, seed: int, image: Picture | None = None) -> Diagnosis:
+        assert self.diagnoser
         with self._nvtx_range("expand"):
-            return await plugins.expand(self._diagnoser, prompt, seed)
+            return await plugins.expand(self.diagnoser, prompt, seed, image)
 
-    def _with_decoder(self, job: Callable[..., None], batch_key: BatchKey, *arguments: object, future: Any) -> None:
-        job(self._lanes.get(batch_key).decoder, *arguments, future=future)
+    async def _loaded_reward(self) -> Reward:
+        if not self._reward.done():
+            # Shielded, so that cancelling a search does not cancel the loading.
+            await asyncio.shield(asyncio.wrap_future(self._reward))
+        return self._reward.result()
 
-    def _launch(self, job: Callable[..., None], *arguments: object) -> Awaitable[Any]:
+    def _request(self, kind: type[Work], **fields: Any) -> Awaitable[Any]:
+        """Queue work of that `kind` for its turn on the device."""
+
+        def add(future: Future[Any]) -> None:
+            self._turns.add(kind(ticket=self._ticket, future=future, **fields))
+
+        return self._launch(add)
+
+    def _launch(self, job: Callable[[Future[Any]], None]) -> Awaitable[Any]:
         """Run `job` on the worker. It is given a future to settle once the device is done.
 
         This is no coroutine, because a waiting frame must not hold the future. The future's error
         would hold that frame in turn, and the cycle would keep a latent until the collector runs.
         """
         future = self.worker.promise()
-        self.worker.post(functools.partial(job, *arguments, future=future), future)
+        self.worker.post(functools.partial(job, future), future)
         return asyncio.wrap_future(future)
 
     @contextmanager
@@ -156,3 +282,9 @@ class DeviceExecutor(ManagedExecutor):
         finally:
             if nvtx_range is not None:
                 torch.cuda.nvtx.range_end(nvtx_range)
+
+
+def _done(reward: Reward) -> Future[Reward]:
+    future: Future[Reward] = Future()
+    future.set_result(reward)
+    return future

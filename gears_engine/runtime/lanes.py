@@ -1,90 +1,151 @@
-"""A lane is all that the work of one `BatchKey` needs: slots, graphs, a decoder and a queue."""
+"""A lane is all that the rollouts of one `BatchKey` need: slots, buffers and graphs."""
+
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from gears_engine.core.tuning import Tuning
+from gears_engine.core.types import Geometry
 from gears_engine.core.work import BatchKey
 from gears_engine.models.backbone import Backbone
 from gears_engine.runtime.batcher import Batcher
 from gears_engine.runtime.decoder import Decoder
 from gears_engine.runtime.graphs import Graphs
 from gears_engine.runtime.runner import Runner
+from gears_engine.runtime.slots import slot_count
+from gears_engine.runtime.ticket import Ticket
 from gears_engine.runtime.timeline import Timeline
 from gears_kernels.rehearsal import rehearsal
-
-_BATCH_TOKENS = 32_768
-"""Rows times tokens that fill an H100. More are no faster, and only make candidates finish later."""
-_MAX_SLOTS = 64
-_MAX_SLOT_BYTES = 2 * 2**30
 
 _RECOMPILE_LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
 """Dynamo's limit of 8 is per function and process, which a few geometries or engines use up."""
 
 
 class Lane:
-    def __init__(self, backbone: Backbone, key: BatchKey, slots: int, graphed: bool) -> None:
+    def __init__(self, backbone: Backbone, key: BatchKey, slots: int, graphs: Graphs) -> None:
         self.key = key
         self.slots = slots
         self.batcher = Batcher(slots)
         self.runner = Runner(backbone, key, slots)
-        self.decoder = Decoder(backbone, key.geometry)
-        self.graphs = Graphs(graphed)
-        self.is_scheduled = False
-        """Whether its next step is in the worker's queue."""
-        self._warm_up(backbone)
-
-    def _warm_up(self, backbone: Backbone) -> None:
-        """Compile all that a search can need, and then capture it."""
-        if backbone.device.type == "cuda":
-            with rehearsal(), torch._dynamo.config.patch(_RECOMPILE_LIMITS):
-                self.runner.rehearse()
-                self.decoder.rehearse()
-                # While the compilers work, torch loads the text encoder's kernels.
-                backbone.encode(backbone.tokenize(""))
-
-        self.runner.capture(self.graphs)
-        # A small decode is all launch overhead.
-        # A large one would tie up gigabytes in a graph's pool.
-        is_small = self.slots > 1 and not self.decoder.has_run_out_of_memory
-        if is_small:
-            self.decoder.capture(self.graphs)
+        self.graphs = graphs
 
 
 class Lanes:
-    """The open lanes of one device. All but `slots` runs on the worker."""
+    """The open lanes and decoders of one device. All but `slots` runs on the worker."""
 
     def __init__(self, backbone: Backbone, tuning: Tuning, timeline: Timeline) -> None:
         self._backbone = backbone
         self._tuning = tuning
         self._timeline = timeline
-        self._open: dict[BatchKey, Lane] = {}
+        self._on_gpu = backbone.device.type == "cuda"
+        self._lanes: dict[BatchKey, Lane] = {}
+        self._decoders: dict[Geometry, Decoder] = {}
+        self._needs: dict[Ticket, set[BatchKey]] = {}
+        """The keys of every running search, and of the newest that is over."""
+
+    def __iter__(self) -> Iterator[Lane]:
+        return iter(self._lanes.values())
 
     def slots(self, key: BatchKey) -> int:
         """Candidates per step."""
         if self._tuning.max_batch:
             return self._tuning.max_batch
-        if self._backbone.device.type != "cuda":
+        if not self._on_gpu:
             return 1
         tokens, _ = self._backbone.latent_shape(key.geometry)
-        rows_that_fill_the_gpu = _BATCH_TOKENS // tokens
-        rows_that_fit_in_memory = _MAX_SLOT_BYTES // self._backbone.slot_bytes
-        candidates = min(rows_that_fill_the_gpu, rows_that_fit_in_memory) // key.branches
-        return max(1, min(candidates, _MAX_SLOTS))
+        return slot_count(
+            tokens=tokens,
+            slot_bytes=self._backbone.slot_bytes,
+            branches=key.branches,
+            streams_blocks=self._backbone.streams_blocks,
+        )
 
-    def get(self, key: BatchKey) -> Lane:
-        """The lane of `key`, which is opened and warmed up if need be."""
-        if key not in self._open:
-            self._close_idle_lanes()
-            slots = self.slots(key)
-            with self._timeline.stage("warm-up"):
-                self._open[key] = Lane(self._backbone, key, slots, graphed=self._tuning.graphs)
-        return self._open[key]
+    def reserve(self, ticket: Ticket, key: BatchKey) -> None:
+        """Keep that key's lane and decoder, and the ticket's own, open until its search is over."""
+        if ticket not in self._needs:
+            self._forget_old_searches()
+            self._needs[ticket] = set(ticket.keys)
+        self._needs[ticket].add(key)
+
+    def get(self, key: BatchKey, ticket: Ticket) -> Lane:
+        """The lane of `key`, which is warmed up if need be. Its expert must be on the device."""
+        if key not in self._lanes:
+            # The search's other lanes open with it, so that their kernels compile side by side.
+            keys = {key, *ticket.keys}
+            of_this_expert = {each for each in keys if each.expert == key.expert}
+            decoded = [each.geometry for each in ticket.keys[-1:]]
+            self._open(of_this_expert, decoded, ticket)
+        return self._lanes[key]
+
+    def decoder(self, geometry: Geometry, ticket: Ticket) -> Decoder:
+        if geometry not in self._decoders:
+            self._open(keys=(), decoded=[geometry], ticket=ticket)
+        return self._decoders[geometry]
 
     def clear(self) -> None:
-        self._open.clear()
+        self._lanes.clear()
+        self._decoders.clear()
 
-    def _close_idle_lanes(self) -> None:
-        """Graphs hold memory, so of the idle lanes only the newest stays."""
-        idle_keys = [key for key, lane in self._open.items() if not lane.is_scheduled]
-        for key in idle_keys[:-1]:
-            del self._open[key]
+    def _open(self, keys: Iterable[BatchKey], decoded: Iterable[Geometry], ticket: Ticket) -> None:
+        self._close_what_is_idle()
+        graphs = self._graphs_for(ticket)
+        # Largest first, so that smaller graphs fit in the memory that it leaves in the pool.
+        new_keys = sorted(set(keys).difference(self._lanes), key=_area, reverse=True)
+        new_geometries = set(decoded).difference(self._decoders)
+
+        with self._timeline.stage("warm-up"):
+            lanes = {key: Lane(self._backbone, key, self.slots(key), graphs) for key in new_keys}
+            decoders = {geometry: Decoder(self._backbone, geometry) for geometry in new_geometries}
+            if self._on_gpu:
+                self._rehearse(lanes.values(), decoders.values(), ticket)
+            for lane in lanes.values():
+                lane.runner.capture(graphs)
+            for geometry, decoder in decoders.items():
+                if self._is_small(geometry) and not decoder.has_run_out_of_memory:
+                    decoder.capture(graphs)
+        self._lanes.update(lanes)
+        self._decoders.update(decoders)
+
+    def _rehearse(self, lanes: Iterable[Lane], decoders: Iterable[Decoder], ticket: Ticket) -> None:
+        """Compile all that a search can need."""
+        with rehearsal(), torch._dynamo.config.patch(_RECOMPILE_LIMITS):
+            for lane in lanes:
+                lane.runner.rehearse()
+            for decoder in decoders:
+                decoder.rehearse()
+            # While the compilers work, torch loads the text encoder's kernels.
+            self._backbone.encode(self._backbone.tokenize(""))
+
+    def _is_small(self, geometry: Geometry) -> bool:
+        """A small decode is all launch overhead. A large one would tie up gigabytes in a graph."""
+        guided = BatchKey(geometry, branches=2, reuses_guidance=False)
+        return self.slots(guided) > 1
+
+    def _graphs_for(self, ticket: Ticket) -> Graphs:
+        """Lanes run one at a time, so those of a search, and all others of its sizes, share a pool.
+
+        Other sizes have their own, since a pool's memory is freed only with its last graph.
+        """
+        geometries = {key.geometry for key in self._needs.get(ticket, ())}
+        for lane in self._lanes.values():
+            if lane.key.geometry in geometries:
+                return lane.graphs
+        return Graphs(self._tuning.graphs)
+
+    def _forget_old_searches(self) -> None:
+        """The newest that is over stays, because the next search is likely to be of its kind."""
+        over = [ticket for ticket in self._needs if ticket.is_over]
+        for ticket in over[:-1]:
+            del self._needs[ticket]
+
+    def _close_what_is_idle(self) -> None:
+        self._forget_old_searches()
+        needed = {key for keys in self._needs.values() for key in keys}
+        for key in set(self._lanes) - needed:
+            del self._lanes[key]
+        for geometry in set(self._decoders) - {key.geometry for key in needed}:
+            del self._decoders[geometry]
+
+
+def _area(key: BatchKey) -> int:
+    return key.geometry.width * key.geometry.height

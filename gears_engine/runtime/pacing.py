@@ -6,23 +6,29 @@ from time import perf_counter
 
 import torch
 
-from gears_engine.core.estimate import Pace
+from gears_engine.runtime.decoder import Decoder
 from gears_engine.runtime.lanes import Lane
 
 _QUICK_SECONDS = 0.1
 _MOST_RUNS = 5
 
 
-def measure_pace(lane: Lane, device: torch.device) -> Pace:
-    """Time a decode and a full step. It overwrites every slot, so no row may hold one."""
+def seconds_per_pass(lane: Lane, device: torch.device) -> float:
+    """Time a full step. It overwrites every slot, so no row may hold one."""
     # On zeros a GPU draws less power, and runs faster than it will in a search.
-    noisy_state = lane.runner.fill_with_noise()
-    decode_seconds = _seconds_of(lambda: lane.decoder.decode(noisy_state), device)
+    lane.runner.fill_with_noise()
     step_seconds = _seconds_of(lane.runner.full_step(), device)
     lane.runner.clear()
-
     passes = lane.slots * lane.key.branches
-    return Pace(pass_seconds=step_seconds / passes, decode_seconds=decode_seconds)
+    return step_seconds / passes
+
+
+def seconds_per_decode(decoder: Decoder, lane: Lane, device: torch.device) -> float:
+    """Time the decode of noise, which is made in the slots of a `lane` of the decoder's size."""
+    noisy_state = lane.runner.fill_with_noise()
+    seconds = _seconds_of(lambda: decoder.decode(noisy_state), device)
+    lane.runner.clear()
+    return seconds
 
 
 def _seconds_of(work: Callable[[], object], device: torch.device) -> float:

@@ -1,35 +1,18 @@
-"""Every call into a reward or a diagnoser, which may be a user's.
+"""Every call into a diagnoser, which may be a user's, and what a run records of any plug-in.
 
-What it raises is given its name, and what it returns is checked.
+What a diagnoser raises is given its name, and what it returns is checked.
 """
 
 import numbers
 import reprlib
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from gears_engine.core.errors import EndpointError, GearsError, InputError
-from gears_engine.core.types import Case, Diagnoser, Diagnosis, Reward
+from gears_engine.core.pictures import Picture
+from gears_engine.core.types import Case, Diagnoser, Diagnosis
 from gears_engine.runtime.failures import blaming
 
 NO_DIAGNOSER = "this engine has no diagnoser: open it with one, or pass diagnosis=False"
-
-
-def score(reward: Reward, video: Tensor, prompt: str, fps: float) -> Tensor:
-    """VQ, MQ and TA in fp64, on the device where the reward left them."""
-    with blaming(_name("reward", reward)):
-        answer = reward.score(video, prompt, fps)
-    try:
-        scores = torch.as_tensor(answer, dtype=torch.float64)
-    except (TypeError, ValueError, OverflowError) as error:
-        shown = reprlib.repr(answer)
-        raise InputError(f"a reward must return VQ, MQ and TA, not {shown}") from error
-    if scores.shape != (3,):
-        shape = list(scores.shape)
-        raise InputError(f"a reward must return VQ, MQ and TA, not values of shape {shape}")
-    return scores
 
 
 async def start(diagnoser: Diagnoser) -> None:
@@ -44,8 +27,10 @@ async def diagnose(diagnoser: Diagnoser | None, case: Case) -> Diagnosis:
         return _checked(await diagnoser.diagnose(case))
 
 
-async def expand(diagnoser: Diagnoser, prompt: str, seed: int) -> Diagnosis:
+async def expand(diagnoser: Diagnoser, prompt: str, seed: int, image: Picture | None = None) -> Diagnosis:
     with blaming(_name("diagnoser", diagnoser)):
+        if image is not None:
+            return _checked(await diagnoser.expand_with_image(prompt, seed, image))
         return _checked(await diagnoser.expand(prompt, seed))
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,18 @@ from gears_engine.models.backbone import Backbone
 from gears_engine.runtime import solver_inputs
 from gears_engine.runtime.batcher import Row, batch_sizes
 from gears_engine.runtime.graphs import Graphs
-from gears_engine.runtime.solver_inputs import COEFFICIENT_COLUMNS, INDEX_COLUMNS, SLOT, TIMESTEP
+from gears_engine.runtime.solver_inputs import COEFFICIENT_COLUMNS, INDEX_COLUMNS, SLOT, TIME_ROW
+from gears_engine.sampling.enlarge import enlarge
+from gears_engine.sampling.growth import Growth
 from gears_engine.weights.transfer import upload
 
 _Form = tuple[int, Hashable, int]
 """What a graph is fixed to: the number of rows, the denoiser's variant, and the passes a row."""
+
+
+class _Parked(NamedTuple):
+    state: Tensor
+    difference: Tensor | None
 
 
 class Runner:
@@ -28,7 +35,14 @@ class Runner:
         self._backbone = backbone
         self._device = device
         self._branches = key.branches
-        self._denoiser = backbone.denoiser(key.geometry, slots, key.branches)
+        self._geometry = key.geometry
+        self._denoiser = backbone.denoiser(
+            key.geometry,
+            slots,
+            key.branches,
+            expert=key.expert,
+            has_image=key.has_image,
+        )
 
         self._state = torch.zeros(slots, 2, latent_size, device=device)
         """Per slot, the latent and the solver's last estimate of the clean one."""
@@ -53,17 +67,29 @@ class Runner:
             self._steps[form] = graphs.prepare(functools.partial(self._step, *form))
 
     def admit(self, row: Row, texts: Sequence[Any]) -> None:
-        """Put the row's prompts and its first latent into its slot."""
-        row.variant = self._denoiser.assign(row.slot, texts)
-        if row.rollout.state is not None:
-            self._state[row.slot].copy_(row.rollout.state)
-        for noising in row.rollout.noisings:
+        """Put the row's prompts, image and latent into its slot."""
+        row.variant = self._denoiser.assign(row.slot, texts, row.image)
+        if row.parked is not None:
+            self._unpark(row)
+            return
+
+        rollout = row.rollout
+        if rollout.growth is not None:
+            self._grow(row.slot, rollout.state, rollout.growth)
+        elif rollout.state is not None:
+            self._state[row.slot].copy_(rollout.state)
+        for noising in rollout.noisings:
             self._noise(row.slot, noising)
+
+    def park(self, row: Row) -> None:
+        """Copy the row out of its slot, so that it can go on later exactly where it was."""
+        difference = None if self._differences is None else self._differences[row.slot].clone()
+        row.parked = _Parked(self._state[row.slot].clone(), difference)
 
     def step(self, rows: Sequence[Row]) -> None:
         """Take the next step of each row. All have the same variant and number of passes."""
         size = len(rows)
-        index, coefficients = solver_inputs.for_step(rows)
+        index, coefficients = solver_inputs.for_step(rows, self._denoiser.time_row)
         self._index[:size] = upload(index, torch.long, self._device)
         self._coefficients[:size] = upload(coefficients, torch.float32, self._device)
 
@@ -75,7 +101,10 @@ class Runner:
 
     def state_of(self, row: Row) -> Tensor:
         """A copy, because the slot goes to another row."""
-        return self._state[row.slot].clone()
+        state = self._state[row.slot].clone()
+        if row.image is not None:
+            self._backbone.pin_first_frame(state, row.image)
+        return state
 
     def fill_with_noise(self) -> Tensor:
         """Overwrite every slot, and return the state in the first."""
@@ -105,6 +134,25 @@ class Runner:
         """For steps that no search asked for, whose rows must still not write to the same slot."""
         self._index[:, SLOT] = torch.arange(len(self._state), device=self._device)
 
+    def _unpark(self, row: Row) -> None:
+        self._state[row.slot].copy_(row.parked.state)
+        if self._differences is not None:
+            self._differences[row.slot].copy_(row.parked.difference)
+        row.parked = None
+
+    def _grow(self, slot: int, small_state: Tensor, growth: Growth) -> None:
+        """Fill the slot with the enlarged latent, and no solver history."""
+        backbone = self._backbone
+        latent, estimate = self._state[slot]
+        self._noise(slot, Noising(keep=0.0, std=1.0, key=growth.key))
+        noise = backbone.to_pixels(latent, self._geometry)
+        small = backbone.to_pixels(small_state[0], growth.source)
+
+        # `enlarge` wants the height and the width last.
+        grown = enlarge(small.movedim(-1, 1), noise.movedim(-1, 1), growth)
+        latent.copy_(backbone.to_patches(grown.movedim(1, -1)))
+        estimate.zero_()
+
     def _noise(self, slot: int, noising: Noising) -> None:
         index, coefficients = solver_inputs.for_noising(slot, noising)
         device_index = upload(index, torch.long, self._device)
@@ -118,9 +166,9 @@ class Runner:
         """What a graph holds, so it must read no value on the host."""
         index = self._index[:size]
         slots = index[:, SLOT]
-        timesteps = index[:, TIMESTEP]
+        time_rows = index[:, TIME_ROW]
         # The gathered latents get no name, so that they are freed as soon as the pass is over.
-        prediction = self._denoiser(self._state[slots, 0], timesteps, slots, variant, branches)
+        prediction = self._denoiser(self._state[slots, 0], time_rows, slots, variant, branches)
 
         if self._differences is not None:
             positive = prediction[0].float()

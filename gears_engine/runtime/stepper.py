@@ -1,15 +1,19 @@
-"""Moves the rollouts of every lane forward, one step for each turn on the worker."""
+"""Takes one step of one lane, with as many of the waiting rollouts as can share it."""
 
 import functools
-from concurrent.futures import Future
+import itertools
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from gears_engine.core.work import Keep, PassesDone, Rollout
+from gears_engine.core.types import Geometry
+from gears_engine.core.work import Keep, PassesDone
 from gears_engine.runtime.batcher import Row
+from gears_engine.runtime.encodings import Encodings
 from gears_engine.runtime.events import Events
-from gears_engine.runtime.lanes import Lane, Lanes
-from gears_engine.runtime.prompt_cache import PromptCache, Tokens
+from gears_engine.runtime.lanes import Lane
+from gears_engine.runtime.scheduler import Work
+from gears_engine.runtime.ticket import Ticket
 from gears_engine.runtime.worker import Worker, resolve
 from gears_engine.weights.transfer import download
 
@@ -20,58 +24,39 @@ _Copies = list[tuple[Keep, Tensor]]
 class Stepper:
     """All of its methods run on the worker."""
 
-    def __init__(self, worker: Worker, lanes: Lanes, prompts: PromptCache, events: Events) -> None:
+    def __init__(self, worker: Worker, encodings: Encodings, events: Events) -> None:
         self._worker = worker
-        self._lanes = lanes
-        self._prompts = prompts
+        self._encodings = encodings
         self._events = events
 
-    def add(
-        self,
-        rollout: Rollout,
-        tokens: list[Tokens],
-        keep: Keep | None,
-        future: Future[Tensor],
-    ) -> None:
-        """Queue `rollout` in its lane. `future` gets its last state."""
-        lane = self._lanes.get(rollout.batch_key)
-        lane.batcher.add(Row(rollout, tokens, future, keep))
-        if not lane.is_scheduled:
-            self._schedule(lane)
+    def seat(self, lane: Lane, queue: Sequence[Work]) -> list[Row]:
+        """Give the lane's slots to its first rows in `queue`, and return those that have one."""
+        own_rows = (row for row in queue if isinstance(row, Row) and row.rollout.batch_key == lane.key)
+        rows = list(itertools.islice(own_rows, lane.slots))
+        for row in lane.batcher.in_the_way(rows):
+            with self._worker.failing(row.future):
+                lane.runner.park(row)
+            lane.batcher.unseat(row)
 
-    def _schedule(self, lane: Lane) -> None:
-        """One step at a time joins the queue, so that decodes and new rollouts get in between."""
-        lane.is_scheduled = bool(lane.batcher)
-        if lane.is_scheduled:
-            self._worker.post(functools.partial(self._advance, lane))
-
-    def _advance(self, lane: Lane) -> None:
-        for row in lane.batcher.admit():
-            try:
+        for row in lane.batcher.newcomers(rows):
+            lane.batcher.seat(row)
+            row.ticket.begin()
+            with self._worker.failing(row.future):
                 self._admit(lane, row)
-            except Exception as error:
-                self._worker.fail(error, row.future)
+        return [row for row in rows if not row.future.done()]
 
-        batch = lane.batcher.next_batch()
-        if batch:
-            try:
-                self._step(lane, batch)
-            except Exception as error:
-                futures = [row.future for row in batch]
-                self._worker.fail(error, *futures)
-
-        self._schedule(lane)
-
-    def _admit(self, lane: Lane, row: Row) -> None:
-        texts = [self._prompts.encode(tokens, lane.slots) for tokens in row.tokens]
-        with self._worker.timeline.stage("noise"):
-            lane.runner.admit(row, texts)
-
-    def _step(self, lane: Lane, batch: list[Row]) -> None:
-        passes = len(batch) * batch[0].passes  # The rows of a batch take the same number.
+    def step(self, lane: Lane, batch: list[Row]) -> None:
+        tickets = [row.ticket for row in batch]
         copies: _Copies = []
         # It must not hold `self`: a stage still pending at the close would keep the weights alive.
-        after_step = functools.partial(_report_step, self._events, passes, copies)
+        after_step = functools.partial(
+            _report_step,
+            events=self._events,
+            tickets=tickets,
+            passes_each=batch[0].passes,
+            geometry=lane.key.geometry,
+            copies=copies,
+        )
 
         with self._worker.timeline.stage("denoise", then=after_step):
             lane.runner.step(batch)
@@ -86,9 +71,26 @@ class Stepper:
                     copies.append((row.keep, download(state)))
                 resolve(row.future, state)
 
+    def _admit(self, lane: Lane, row: Row) -> None:
+        key = lane.key
+        texts = [self._encodings.text(tokens, key.expert, lane.slots) for tokens in row.tokens]
+        picture = row.rollout.conditioning.image
+        if picture is not None and row.image is None:
+            row.image = self._encodings.image(picture, key.geometry, lane.slots)
+        with self._worker.timeline.stage("noise"):
+            lane.runner.admit(row, texts)
 
-def _report_step(events: Events, passes: int, copies: _Copies) -> None:
+
+def _report_step(
+    events: Events,
+    tickets: list[Ticket],
+    passes_each: int,
+    geometry: Geometry,
+    copies: _Copies,
+) -> None:
     """Runs once the device has finished the step. Only then are the copies valid."""
-    events.send(PassesDone(passes))
+    events.send(PassesDone(len(tickets) * passes_each))
+    for ticket in tickets:
+        ticket.advance(passes_each, geometry)
     for keep, copy in copies:
         keep(copy.numpy())

@@ -32,6 +32,7 @@ class _Span(NamedTuple):
     start: Any
     end: Any
     then: Callable[[], object] | None
+    charge: Callable[[float], None] | None
 
 
 class Timeline:
@@ -40,6 +41,7 @@ class Timeline:
         """Device time of finished work, by stage."""
         self._on_gpu = device.type == "cuda"
         self._pending: deque[_Span] = deque()
+        self._charge: Callable[[float], None] | None = None
 
     def has_pending(self) -> bool:
         return bool(self._pending)
@@ -52,7 +54,16 @@ class Timeline:
             start = self._mark()
             yield
             end = self._mark()
-            self._pending.append(_Span(name, start, end, then))
+            self._pending.append(_Span(name, start, end, then, self._charge))
+
+    @contextmanager
+    def charged_to(self, charge: Callable[[float], None]) -> Iterator[None]:
+        """`charge` is given the seconds of each stage inside, once the device has finished it."""
+        self._charge = charge
+        try:
+            yield
+        finally:
+            self._charge = None
 
     def retire(self, leave: int) -> None:
         """Account for what has finished, waiting until at most `leave` stages are outstanding."""
@@ -62,8 +73,10 @@ class Timeline:
                 return
             span = self._pending.popleft()
             span.end.synchronize()
-            milliseconds = span.start.elapsed_time(span.end)
-            self.seconds[span.stage] += milliseconds / 1000
+            seconds = span.start.elapsed_time(span.end) / 1000
+            self.seconds[span.stage] += seconds
+            if span.charge:
+                span.charge(seconds)
             if span.then:
                 span.then()
 

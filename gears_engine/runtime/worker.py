@@ -1,9 +1,10 @@
 """The one thread that owns the device."""
 
 import contextlib
+import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ from gears_engine.runtime.failures import drop_frames
 from gears_engine.runtime.timeline import Timeline
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 _Job = tuple[Callable[[], object], Future[Any] | None]
 """A function, and the future that takes its error. Without one, an error ends the worker."""
@@ -55,6 +58,11 @@ class Worker:
         self.thread = threading.Thread(target=self._serve, name="gears-device", daemon=True)
         self.thread.start()
 
+    @property
+    def fault(self) -> DeviceError | None:
+        """Why the device cannot be used any more, if it has failed."""
+        return self._stop_reason if isinstance(self._stop_reason, DeviceError) else None
+
     def promise(self) -> Future[Any]:
         """A future that fails by itself if the device does, or the worker closes."""
         future: Future[Any] = Future()
@@ -88,6 +96,14 @@ class Worker:
         for future in futures:
             resolve(future, error)
 
+    @contextlib.contextmanager
+    def failing(self, *futures: Future[Any]) -> Iterator[None]:
+        """An error inside fails `futures`, and the job goes on after the block."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error, *futures)
+
     def close(self) -> bool:
         """Fail all that is pending. Returns whether the thread stopped, which a long job delays."""
         self._stop(ClosedError())
@@ -120,6 +136,7 @@ class Worker:
         except BaseException as error:
             failure = DeviceError(f"the device failed: {first_line(error)}")
             failure.__cause__ = error
+            log.info("The engine has stopped, because %s", failure)
             self._stop(failure)
 
     def _run_next(self) -> None:

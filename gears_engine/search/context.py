@@ -42,7 +42,6 @@ class Context:
         executor: Executor,
         item: Item,
         settings: Settings,
-        priority: int = 0,
         *,
         on_scored: Watcher | None = None,
         on_best: Watcher | None = None,
@@ -81,7 +80,6 @@ class Context:
         assert seed is not None
         self._seed = seed
         self._executor = executor
-        self._priority = priority
         self._idle_passes = idle_passes
         self._grid = self.schedule.steps("sde", 0, len(self.schedule))
         self._tasks = Tasks()
@@ -311,7 +309,6 @@ class Context:
                 image=self.image,
             ),
             batch_key=leg.batch_key,
-            priority=self._priority,
             rank=self._tasks.rank(),
         )
 

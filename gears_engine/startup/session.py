@@ -113,7 +113,7 @@ def _warm_session(
     executor = DeviceExecutor(models.backbone, models.reward, diagnoser, models.tuning)
     resources.callback(executor.close)
 
-    uses_graphs, pace = _warm_up(executor, settings)
+    uses_graphs, pace = _warm_up(executor, settings, has_image=spec.takes_image == "required")
     environment = _environment(models, diagnoser, full_settings, uses_graphs=uses_graphs)
     planner = SearchPlanner(spec, spec.with_negative_prompt(settings), diagnoser, pace)
     planner.announce(planner.estimate(full_settings))
@@ -131,16 +131,16 @@ def _warm_session(
     )
 
 
-def _warm_up(executor: DeviceExecutor, settings: Settings) -> tuple[bool, Pace]:
+def _warm_up(executor: DeviceExecutor, settings: Settings, has_image: bool) -> tuple[bool, Pace]:
     """Returns whether steps run as CUDA graphs, and the device's pace."""
     try:
-        return executor.warm_up(settings), executor.measure_pace(settings)
+        return executor.warm_up(settings, has_image), executor.measure_pace(settings, has_image)
     except GearsError:
         raise
     except Exception as error:  # A damaged entry of a compile cache can raise anything.
         log.warning("Warming up failed, so it starts again with empty compile caches: %s", first_line(error))
     compile_cache.use_empty_caches()
-    return executor.warm_up(settings), executor.measure_pace(settings)
+    return executor.warm_up(settings, has_image), executor.measure_pace(settings, has_image)
 
 
 def _environment(

@@ -21,7 +21,7 @@ from gears_engine.core import files
 from gears_engine.runs import journal
 from gears_engine.runs.folder import RunFolder
 from gears_engine.runtime.batcher import Row
-from gears_engine.runtime.lanes import Lane
+from gears_engine.runtime.lanes import Lanes
 from gears_engine.startup import compile_cache
 
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -105,13 +105,13 @@ def test_triton_misses_a_truncated_entry_and_finds_a_whole_one(node, name, size)
 
 
 def test_a_compile_that_fails_on_its_cache_is_repeated_with_an_empty_one(open_engine, node, monkeypatch, caplog):
-    def warm_up(*arguments, original=Lane._warm_up):
+    def warm_up(*arguments, original=Lanes._open):
         if os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(damaged):
             raise SyntaxError("unexpected end of file")
         return original(*arguments)
 
     _, damaged = compile_cache.place_caches()
-    monkeypatch.setattr(Lane, "_warm_up", warm_up)
+    monkeypatch.setattr(Lanes, "_open", warm_up)
     assert open_engine(method="base").generate("a koala").nfe == 20
     assert "unexpected end of file" in caplog.text
 

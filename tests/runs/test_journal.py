@@ -13,9 +13,10 @@ from gears_engine.core.work import BatchKey, Conditioning, GuidedStep, Noising, 
 from gears_engine.models.catalog import describe
 from gears_engine.runs import journal
 from gears_engine.sampling.solvers import Step
+from gears_engine.search.planning import fitted
 
 STEPS = [Step(0, 999, 1.0, -1.0, 0.5, 0.5, 0.0, 0.25), Step(1, 500, 1.0, -0.5, 0.0, 1.0, 0.0, 0.0)]
-SETTINGS = Settings(negative_prompt="dull")
+SETTINGS = fitted(Settings(negative_prompt="dull"))
 ENVIRONMENT = {
     "speed": "exact",
     "fingerprints": {"model": "weights", "transformer": None},
@@ -38,14 +39,14 @@ class Device:
         self.asked.append(rollout.name)
         keep(np.ones(100, np.float32))
 
-    async def restore(self, values, passes):
+    async def restore(self, values, rollout):
         assert values.tolist() == [1] * 100
 
     async def diagnose(self, case):
         self.asked.append("diagnosis")
         return Diagnosis("a cat, sharp")
 
-    async def expand(self, prompt, seed):
+    async def expand(self, prompt, seed, image):
         self.asked.append("expansion")
         return Diagnosis("a cat at dusk")
 
@@ -75,7 +76,6 @@ def asked(monkeypatch):
                 key=8,
                 conditioning=Conditioning("a cat", settings.negative_prompt),
                 batch_key=BatchKey.of(settings),
-                priority=0,
             )
             state = await executor.rollout(replace(first, **parent or {}))
             await executor.rollout(replace(first, name="child", state=state))
@@ -101,8 +101,8 @@ class LaterSettings(Settings):
     "change",
     [
         {"spec": replace(describe("mini"), source="/another/install")},
-        {"settings": LaterSettings(negative_prompt="dull")},
-        {"parent": {"priority": 5}},
+        {"settings": LaterSettings(negative_prompt="dull", checkpoints=SETTINGS.checkpoints)},
+        {"parent": {"rank": 5}},
         {"loras": [{"file": "/moved/style.safetensors", "sha256": "style", "scale": 1.0}]},
         {"diagnoser": {"class": "ChatDiagnoser", "url": "http://there/v1", "model": "vlm"}},
         {"device": "another GPU"},

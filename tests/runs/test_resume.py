@@ -21,7 +21,7 @@ from gears_engine.diagnosis import local
 from gears_engine.mini import MiniReward
 from gears_engine.runs import journal
 from gears_engine.runs.layout import RESULTS
-from gears_engine.runtime.lanes import Lane
+from gears_engine.runtime.lanes import Lanes
 from tests.support.chat_server import HANG, ChatServer
 from tests.support.plugins import Suffixer, same_result
 from tests.support.runs import Run, contents, rewrite, tiny_flags, until
@@ -187,7 +187,7 @@ def stall(phase):
     elif phase == "download":
         generate.describe = deaf
     else:
-        Lane._warm_up = busy
+        Lanes._open = busy
 
 
 def test_a_signal_stops_every_phase_in_ten_seconds_and_leaves_nothing_running(tiny_wan, tmp_path):

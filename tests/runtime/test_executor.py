@@ -38,7 +38,6 @@ def request(engine, **changes):
         key=8,
         conditioning=Conditioning("a koala", "dull"),
         batch_key=BatchKey.of(engine.settings),
-        priority=0,
     )
     return replace(rollout, **changes)
 
@@ -154,6 +153,12 @@ def slow_device(monkeypatch):
     return history
 
 
+async def until_its_turn_is_posted(executor):
+    """For a request that has just been started as a task."""
+    await asyncio.sleep(0)
+    await asyncio.wrap_future(executor.worker.call(lambda: None))
+
+
 def test_the_reward_follows_the_decode_with_no_wait_and_the_video_is_then_freed(open_engine, slow_device):
     videos = []
 
@@ -172,7 +177,7 @@ def test_the_reward_follows_the_decode_with_no_wait_and_the_video_is_then_freed(
 
     async def evaluate():
         evaluating = asyncio.ensure_future(executor.evaluate(state, BatchKey.of(engine.settings), "a koala"))
-        await asyncio.sleep(0)
+        await until_its_turn_is_posted(executor)
         video_in_the_next_job = await asyncio.wrap_future(executor.worker.call(lambda: videos[0]()))
         assert video_in_the_next_job is None
         assert not evaluating.done()
@@ -192,7 +197,7 @@ def test_closing_frees_the_weights_even_with_a_stage_in_flight(open_engine, slow
 
     async def leave_a_decode_in_flight():
         decoding = asyncio.ensure_future(executor.decode(state, BatchKey.of(engine.settings)))
-        await asyncio.sleep(0)
+        await until_its_turn_is_posted(executor)
         await asyncio.wrap_future(executor.worker.call(lambda: None))
         decoding.cancel()
 
