@@ -17,7 +17,7 @@ from gears_engine.core.settings import Settings
 from gears_engine.core.types import Candidate, Fallback, Focus
 from gears_engine.core.work import Conditioning, Executor, Noising, Rollout
 from gears_engine.sampling.solvers import Step
-from gears_engine.search.course import Course, Leg, grown_first
+from gears_engine.search.course import Course, Leg, Stretch, grown_first
 from gears_engine.search.judge import Judge, Watcher
 from gears_engine.search.keywords import keyword_values
 from gears_engine.search.noise_keys import noise_key
@@ -229,7 +229,8 @@ class Context:
         """One noisy step for each name, at the cost of one: the children differ only in its noise."""
         course = self._course
         if latent.is_small and latent.step >= course.growth_step:
-            legs = course.through_growth("sde", start=latent.step, stop=latent.step, eta=0, history=False, skip=0)
+            # It grows and catches up first, since the children differ only in one step.
+            legs = course.through_growth(Stretch("sde", start=latent.step, stop=latent.step))
             latent = await self._take(latent, legs, stop=latent.step)
 
         step = self.schedule.noisy_step(latent.step, latent.has_history)
@@ -263,15 +264,15 @@ class Context:
         return await self._take(latent, legs, end)
 
     def _legs(self, latent: Latent, sampler: str, stop: int, eta: float) -> list[Leg]:
-        return self._course.rollout(
+        stretch = Stretch(
             sampler,
             start=latent.step,
             stop=stop,
             eta=eta,
             history=latent.has_history,
-            is_small=latent.is_small,
             skip=self.settings.skip_steps,
         )
+        return self._course.legs(stretch, is_small=latent.is_small)
 
     async def _take(self, latent: Latent, legs: Sequence[Leg], stop: int) -> Latent:
         """Have the executor take `legs`, which end before step `stop`."""

@@ -10,6 +10,17 @@ from gears_engine.sampling.growth import Enlargement, growth_level
 from gears_engine.sampling.solvers import Step
 
 
+class Stretch(NamedTuple):
+    """The steps from `start` up to `stop`, and how to take them, as `Schedule.steps` reads it."""
+
+    sampler: str
+    start: int
+    stop: int
+    eta: float = 0.0
+    history: bool = False
+    skip: int = 0
+
+
 class Leg(NamedTuple):
     """The steps of one request to the executor. No skip or guidance difference outlives it."""
 
@@ -35,47 +46,25 @@ class Course:
         self.growth_step = self._choose_growth_step()
         """A draft is small until it enters this step. That is 0 if it never is."""
 
-    def rollout(
-        self,
-        sampler: str,
-        *,
-        start: int,
-        stop: int,
-        eta: float,
-        history: bool,
-        is_small: bool,
-        skip: int,
-    ) -> list[Leg]:
-        """The legs from step `start` up to `stop`."""
-        if start >= stop:
+    def legs(self, stretch: Stretch, is_small: bool) -> list[Leg]:
+        if stretch.start >= stretch.stop:
             return []
         if not is_small:
-            return self._at_full_size(sampler, start, stop, eta=eta, history=history, skip=skip)
-        if stop <= self.growth_step:
-            steps = self.schedule.steps(sampler, start, stop, eta, history, skip)
-            return [self.small_leg(steps)]
-        return self.through_growth(sampler, start=start, stop=stop, eta=eta, history=history, skip=skip)
+            return self._at_full_size(stretch)
+        if stretch.stop <= self.growth_step:
+            return [self.small_leg(self._steps(stretch))]
+        return self.through_growth(stretch)
 
-    def through_growth(
-        self,
-        sampler: str,
-        *,
-        start: int,
-        stop: int,
-        eta: float,
-        history: bool,
-        skip: int,
-    ) -> list[Leg]:
-        """The legs that take a small latent to step `stop`, at full size."""
+    def through_growth(self, stretch: Stretch) -> list[Leg]:
+        """The legs that take a small latent to the end of `stretch`, at full size."""
         legs = []
-        if start < self.growth_step:
+        if stretch.start < self.growth_step:
             # Growing drops the solver's history, so the last small step need not renew it.
-            steps = self.schedule.steps(sampler, start, self.growth_step, eta, history, skip, runs_last=False)
-            legs.append(self.small_leg(steps))
-        grows_at = max(start, self.growth_step)
-        rejoining_step = self.enlargement.rejoining_step(grows_at)
-        full_size = self._at_full_size(sampler, rejoining_step, stop, eta=eta, history=False, skip=skip)
-        return legs + grown_first(full_size, grows_at)
+            while_small = stretch._replace(stop=self.growth_step)
+            legs.append(self.small_leg(self._steps(while_small, runs_last=False)))
+        grows_at = max(stretch.start, self.growth_step)
+        once_grown = stretch._replace(start=self.enlargement.rejoining_step(grows_at), history=False)
+        return legs + grown_first(self._at_full_size(once_grown), grows_at)
 
     def small_leg(self, steps: Sequence[Step]) -> Leg:
         """Drafts grow before the experts change, so small steps are always the first expert's."""
@@ -94,21 +83,15 @@ class Course:
         share = self.small.width * self.small.height / (full.width * full.height)
         return nfe - small_nfe + share * small_nfe
 
-    def _at_full_size(
-        self,
-        sampler: str,
-        start: int,
-        stop: int,
-        *,
-        eta: float,
-        history: bool,
-        skip: int,
-    ) -> list[Leg]:
-        """Each expert's stretch begins and ends with a prediction. The solver's history spans both."""
-        switch = min(max(self.second_expert_step, start), stop)
-        first = self.schedule.steps(sampler, start, switch, eta, history, skip)
-        second = self.schedule.steps(sampler, switch, stop, eta, history or bool(first), skip)
+    def _at_full_size(self, stretch: Stretch) -> list[Leg]:
+        """Each expert's part begins and ends with a prediction. The solver's history spans both."""
+        switch = min(max(self.second_expert_step, stretch.start), stretch.stop)
+        first = self._steps(stretch._replace(stop=switch))
+        second = self._steps(stretch._replace(start=switch, history=stretch.history or bool(first)))
         return self.full_legs(first + second)
+
+    def _steps(self, stretch: Stretch, runs_last: bool = True) -> list[Step]:
+        return self.schedule.steps(**stretch._asdict(), runs_last=runs_last)
 
     def _expert_of(self, step: Step) -> int:
         return 0 if step.number < self.second_expert_step else 1
