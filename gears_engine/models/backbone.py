@@ -23,7 +23,7 @@ class DecodeMode(IntEnum):
 
     FASTEST = 0
     SMALLEST_CHUNKS = 1
-    """Decode one latent frame at a time."""
+    """Decode four frames at a time, which large videos do anyway."""
     HISTORY_ON_HOST = 2
     """Between chunks, keep the frames that the causal convolutions remember in host memory."""
 
@@ -73,8 +73,6 @@ class Backbone(Protocol):
     """Memory that a denoiser's slot takes per guidance branch."""
     decode_modes: Sequence[DecodeMode]
     """The modes that make a difference to its decoder, from the fastest to the one with least memory."""
-    decode_mode: DecodeMode
-    """The one that decodes start in. The memory plan may choose a leaner one."""
     previews: Previews
     """Its tiny decoder. It has none until start-up gives it one."""
     text_encoder_is_offloaded: bool

@@ -25,7 +25,6 @@ class LatentDecoder:
         self.ops = ops
         self.fps = spec.fps
         self.decode_modes: Sequence[DecodeMode] = spec.family.backbone_class().decode_modes
-        self.decode_mode = DecodeMode.FASTEST
         self.previews = Previews()
         self._spec = spec
         self._decoder = spec.family.decoder_class()(vae, dtype, ops)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gears_engine.core.types import Geometry
-from gears_engine.models.backbone import Backbone
+from gears_engine.models.backbone import Backbone, DecodeMode
 from gears_engine.runtime.graphs import Graphs
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class Decoder:
     """It decodes one latent at a time, which keeps each video independent of the others."""
 
     def __init__(self, backbone: Backbone, geometry: Geometry) -> None:
-        self.mode = backbone.decode_mode
+        self.mode = DecodeMode.FASTEST
         """Rises for good whenever a decode runs out of memory."""
         self._backbone = backbone
         self._geometry = geometry
@@ -32,7 +32,7 @@ class Decoder:
 
     @property
     def has_run_out_of_memory(self) -> bool:
-        return self.mode > self._backbone.decode_mode
+        return self.mode > DecodeMode.FASTEST
 
     @property
     def fallback_note(self) -> str:

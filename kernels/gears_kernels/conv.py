@@ -37,11 +37,8 @@ def reference(
     `bias` and `residual` are added before the ReLU. `out` may be a strided view. It gets as much of
     the result as it holds, from the row and column `origin` on.
     """
-    if weight.ndim == 6:
-        runs = x.chunk(len(weight))
-        result = torch.cat([_convolve(run, one, padding, stride) for run, one in zip(runs, weight, strict=True)])
-    else:
-        result = _convolve(x, weight, padding, stride)
+    convolve = _convolve_runs if weight.ndim == 6 else _convolve
+    result = convolve(x, weight, padding, stride)
 
     if out is not None:
         top, left = origin
@@ -54,6 +51,17 @@ def reference(
     if relu:
         result.relu_()
     return result if out is None else out.copy_(result)
+
+
+def _convolve_runs(x: Tensor, weights: Tensor, padding: tuple[int, int], stride: int) -> Tensor:
+    runs = x.unflatten(0, (len(weights), -1))
+    first = _convolve(runs[0], weights[0], padding, stride)
+    result = first.new_empty(len(weights), *first.shape)
+    result[0] = first
+    del first
+    for index in range(1, len(weights)):
+        result[index] = _convolve(runs[index], weights[index], padding, stride)
+    return result.flatten(0, 1)
 
 
 def _convolve(x: Tensor, weight: Tensor, padding: tuple[int, int], stride: int) -> Tensor:
@@ -88,12 +96,17 @@ def fused(
     out: Tensor | None = None,
     origin: tuple[int, int] = (0, 0),
 ) -> Tensor:
-    """Ours where `layout_for` has a layout. All other shapes go to cuDNN."""
+    """Ours for multiples of 192 outputs, where it is up to 1.2x as fast as cuDNN.
+
+    At other multiples of 64 the two are about equal, so ours runs only where it saves a pass over the output.
+    """
     nvrtc.require_hopper(x)
     outputs, taps_t, taps_y, taps_x, channels = weight.shape[-5:]
     epilogue = Epilogue.RESIDUAL if relu or residual is not None else Epilogue.STORE
     layout = layout_for(outputs, taps_y, epilogue)
-    if layout is None or channels % CHANNEL_MULTIPLE or stride != 1:
+    is_plain = epilogue == Epilogue.STORE and bias is None and out is None and weight.ndim == 5
+    is_faster = layout == hopper_linear.ALTERNATE or not is_plain
+    if layout is None or not is_faster or channels % CHANNEL_MULTIPLE or stride != 1:
         return reference(x, weight, padding, stride, bias, residual, relu, out, origin)
 
     padding_y, padding_x = padding

@@ -52,11 +52,11 @@ def test_a_file_with_an_encoder_and_surplus_rows_is_read_by_its_last_rows():
 
 @pytest.mark.parametrize("shape", SMALL, ids=str)
 @pytest.mark.parametrize(("frames", "height", "width"), [(1, 1, 1), (5, 2, 3)])
-@pytest.mark.parametrize("chunk_values", [1, 13_000, 10**9])
+@pytest.mark.parametrize("chunk_frames", [1, 2, 10])
 def test_the_fast_form_gives_the_networks_frames_in_chunks_of_any_size(
-    shape, frames, height, width, chunk_values, monkeypatch
+    shape, frames, height, width, chunk_frames, monkeypatch
 ):
-    monkeypatch.setattr(decoder, "_CHUNK_VALUES", chunk_values)
+    monkeypatch.setattr(decoder, "_CHUNK_FRAMES", chunk_frames)
     network = random_network(shape)
     latent = 3 * torch.randn(frames, height, width, 4)
     found = TinyDecoder(network, torch.float32, OPS)(latent)

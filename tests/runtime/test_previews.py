@@ -15,10 +15,13 @@ from gears_engine.core.types import Geometry
 from gears_engine.models.catalog import NAMED
 from gears_engine.models.latent_decoder import LatentDecoder
 from gears_engine.models.tiny_decoder import files
+from gears_engine.models.tiny_decoder.decoder import TinyDecoder
 from gears_engine.models.tiny_decoder.network import TinyNetwork, TinyShape
 from gears_engine.models.tiny_decoder.previews import Previews
 from gears_engine.runtime.decoder import Decoder
+from gears_engine.runtime.graphs import Graphs
 from gears_kernels.kernel import Probe
+from gears_kernels.rehearsal import rehearsal
 from gears_kernels.selection import select
 from tests.support.hub_server import HubServer
 from tests.support.wan import randomise
@@ -105,6 +108,28 @@ def test_the_first_finite_latent_decides_for_good():
     assert decoder.may_preview(-state) and not answers
 
 
+@pytest.mark.gpu
+def test_graphs_replay_both_decoders_to_the_same_bytes():
+    ops = select(Probe(torch.device("cuda"), torch.bfloat16, heads=12, head_dim=128))
+    vae = randomise(AutoencoderKLWan(num_res_blocks=1)).cuda()
+    backbone = LatentDecoder(NAMED["wan-1.3b"], vae, torch.bfloat16, ops)
+    backbone.previews = Previews(lambda: TinyDecoder(randomise(TinyNetwork(TinyShape())).cuda(), torch.bfloat16, ops))
+    geometry = Geometry(64, 48, 13)
+    plain, graphed = Decoder(backbone, geometry), Decoder(backbone, geometry)
+    graphs = Graphs(enabled=True)
+    with torch.inference_mode():
+        for preview in (False, True):
+            with rehearsal():
+                graphed.rehearse(preview)
+            graphed.capture(graphs, preview)
+        assert graphs.enabled
+        state = torch.randn(2, 4 * 6 * 8 * 16, device="cuda")
+        for preview in (False, True):
+            assert torch.equal(graphed.decode(state, preview)[0], plain.decode(state, preview)[0])
+        assert not graphed.may_preview(state)
+    assert "disagrees" in backbone.previews.refusal
+
+
 def test_a_published_file_is_downloaded_once_and_only_with_its_pinned_hash(tmp_path, monkeypatch):
     monkeypatch.setenv("GEARS_CACHE", str(tmp_path))
     server = HubServer({}, {"/taew2_1.safetensors": b"retrained"})
@@ -116,7 +141,7 @@ def test_a_published_file_is_downloaded_once_and_only_with_its_pinned_hash(tmp_p
     )
     monkeypatch.setitem(files.PUBLISHED, spec.tiny_decoder, pinned)
     try:
-        with pytest.raises(CheckpointError, match="(?s)cannot fetch the tiny decoder taew2_1.*does not match"):
+        with pytest.raises(CheckpointError, match=r"(?s)cannot fetch the tiny decoder taew2_1.*does not match"):
             files.locate(spec, tmp_path)
         server.files["/taew2_1.safetensors"] = b"pinned"
         files.locate(spec, tmp_path)

@@ -24,8 +24,8 @@ from gears_kernels.conv import CHANNEL_MULTIPLE
 from gears_kernels.ops import Ops
 
 _PADDING = (1, 1)
-_CHUNK_VALUES = 500_000_000
-"""The size of a chunk's largest activation. At 832x480, it holds four latent frames."""
+_CHUNK_FRAMES = 10
+"""Latent frames at a time. That takes less memory than the full decoder, and fewer would leave a GPU waiting."""
 
 
 def _kernel(weight: Tensor, dtype: torch.dtype, frames: int = 1) -> Tensor:
@@ -101,7 +101,6 @@ class _Ending:
         doublings = torch.stack([doubling_weight(weight) for weight in _grown_weights(grow, conv)])
         self._growth = len(doublings)
         self._doubling = doublings.flatten(0, 3).to(dtype).contiguous()
-        self.window_channels = len(self._doubling)
 
         # Along one axis: output position p reads, by tap i, position a of window w.
         reads = last_conv.weight.new_zeros(2, 3, 2, 2)
@@ -165,12 +164,9 @@ class TinyDecoder:
         pixel_stride = 8 * self.shape.patch_size
         video = latent.new_empty(4 * frames, pixel_stride * height, pixel_stride * width, COLOURS)
 
-        # By the last stage, a latent pixel has become 2 frames of 4x4 pixels.
-        values_per_frame = 2 * 16 * height * width * self._ending.window_channels
-        chunk_frames = max(1, _CHUNK_VALUES // values_per_frame)
         history: dict[object, Tensor] = {}
-        for start in range(0, frames, chunk_frames):
-            stop = start + chunk_frames
+        for start in range(0, frames, _CHUNK_FRAMES):
+            stop = start + _CHUNK_FRAMES
             hidden = self._stages(latent[start:stop], history, is_last_chunk=stop >= frames)
             self._ending(hidden, out=video[4 * start : 4 * stop])
         return video[SURPLUS_FRAMES:]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gears_engine.core.types import Geometry
 from gears_engine.models.spec import Family, ModelSpec
-from gears_engine.models.wan import folders
+from gears_engine.models.wan import folders, vae_memory
 from gears_engine.models.wan.folders import TEXT_TOKENS
 from gears_engine.models.wan.layout import ORIGINAL_LAYOUT
 from gears_engine.models.wan.tensor_names import WanNames
@@ -50,12 +50,7 @@ def _block_parameters(spec: ModelSpec) -> int:
 def _work_values(spec: ModelSpec, geometry: Geometry) -> int:
     keys_and_values_of_a_prompt = spec.blocks * TEXT_TOKENS * 2 * spec.width
     prompts = 8 * spec.experts * keys_and_values_of_a_prompt
-
-    frame_pixels = geometry.width * geometry.height
-    largest_chunk_pixels = max(5_000_000, 4 * frame_pixels)
-    chunk_pixels = min(geometry.frames * frame_pixels, largest_chunk_pixels)
-    decode = 2_500 * frame_pixels + 500 * chunk_pixels
-    return prompts + decode
+    return prompts + vae_memory.decode_values(spec, geometry)
 
 
 WAN = Family(
