@@ -10,6 +10,7 @@ import torch
 from diffusers import AutoencoderKLWan
 from safetensors.torch import save, save_file
 
+from gears_engine import Engine
 from gears_engine.core.errors import CheckpointError
 from gears_engine.core.types import Geometry
 from gears_engine.models.catalog import NAMED
@@ -26,7 +27,7 @@ from gears_kernels.selection import select
 from tests.support.hub_server import HubServer
 from tests.support.wan import randomise
 
-SEARCH = {"method": "best-of-n", "n": 4, "steps": 2, "keep_candidates": True}
+SEARCH = {"method": "best-of-n", "population": 4, "steps": 2, "keep_candidates": True}
 
 
 def tiny_state(grey=0.5, **shape):
@@ -66,7 +67,13 @@ def test_candidates_are_ranked_on_previews_and_the_winner_is_the_full_decoders(o
     for candidate in result.candidates:
         assert candidate.preview_scores != plain[candidate.id].scores
         assert np.array_equal(candidate.video, plain[candidate.id].video) != candidate.is_preview
-    assert np.array_equal(result.video, plain[result.winner.id].video)
+    assert np.array_equal(result.video, plain[result.winner].video)
+
+
+def test_minis_own_tiny_decoder_passes_the_guard():
+    with Engine.from_pretrained("mini-4step", device="cpu", method="best-of-n", population=3) as engine:
+        result = engine.generate("a red circle moving right", tiny_decoder=True)
+    assert not result.fallbacks and result.cost.preview_decodes == 3
 
 
 FAULTY_FILES = {
@@ -83,7 +90,7 @@ FAULTY_FILES = {
 def test_a_missing_or_faulty_file_is_recorded_and_changes_nothing_else(open_engine, nearly_grey_wan, own_file, reason):
     if FAULTY_FILES[reason]:
         own_file.write_bytes(FAULTY_FILES[reason]())
-    engine = open_engine(nearly_grey_wan, **{**SEARCH, "n": 2})
+    engine = open_engine(nearly_grey_wan, **{**SEARCH, "population": 2})
     plain = engine.generate("a koala")
     for _ in range(2):
         result = engine.generate("a koala", tiny_decoder=True)
