@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from diffusers import WanPipeline
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.fft import dctn, idctn
@@ -20,7 +21,10 @@ from gears_engine.sampling.growth import WAN21_SPECTRUM, Enlargement, Growth, gr
 from gears_engine.sampling.schedule import Schedule, flow_schedule
 from gears_engine.search import METHODS, Context
 from gears_engine.search.planning import IdleExecutor, fitted, planned_cost
+from gears_kernels.error_measures import relative_error
+from gears_kernels.solver_step import keyed_noise
 from tests.support.scripted import Scripted, search
+from tests.support.stock_runs import StockRun
 
 WAN = NAMED["wan-1.3b"].defaults
 LEVELS = flow_schedule(50, 5).levels
@@ -157,6 +161,40 @@ def test_one_long_step_after_growing_would_lose_coarse_shapes(gaussian):
     levels = [*LEVELS[:23], scale * LEVELS[23], *LEVELS[24:]]
     clean, _ = gaussian.take(Schedule(levels).steps("sde", 23, 50), scale * x, 0, 1, gaussian.full, levels)
     assert gaussian.by_band(clean)[1] < 0.9
+
+
+@torch.no_grad()
+def test_an_engines_progressive_draft_is_diffusers_transformer_driven_by_hand(open_engine, tiny_wan):
+    """Of 10 steps, 0 to 5 are small. Level 0.769 grows to 0.870, so the draft rejoins at 0.882, step 4."""
+    engine = open_engine(method="base", size=(96, 64), guidance=1, progressive=True, grow_at=0.8)
+    run = StockRun(engine, Item("a koala"))
+    pipeline = WanPipeline.from_pretrained(tiny_wan)
+    text, _ = pipeline.encode_prompt("a koala", do_classifier_free_guidance=False, max_sequence_length=512)
+    schedule = flow_schedule(10, 5)
+
+    def noise(purpose, rows, columns, step=0):
+        key = torch.tensor([run.context._key("c0", purpose)])
+        flat = keyed_noise(key, torch.tensor([step]), size=3 * rows * columns * 16)
+        patches = flat.view(3, rows // 2, columns // 2, 2, 2, 16)
+        return patches.permute(5, 0, 1, 3, 2, 4).reshape(1, 16, 3, rows, columns)
+
+    def denoised(x, start, stop, purpose):
+        previous = 0
+        for step in schedule.steps("sde", start, stop):
+            estimate = x + step.q * pipeline.transformer(x, torch.tensor([step.timestep]), text).sample
+            x = step.a * x + step.b * estimate + step.c * previous + step.d * noise(purpose, *x.shape[-2:], step.number)
+            previous = estimate
+        return x
+
+    small = denoised(noise("noise", 4, 6), start=0, stop=6, purpose="small steps")
+    before, after = schedule.levels[6], schedule.levels[4]
+    scale = 2 * (1 - after) / (1 - before)
+    grown = spectrum_of(noise("growth", 8, 12).numpy())
+    low = scale * spectrum_of(small.numpy()) + math.sqrt(after**2 - (scale * before) ** 2) * grown[..., :4, :6]
+    grown *= after
+    grown[..., :4, :6] = low
+    wanted = denoised(torch.tensor(from_spectrum(grown)), start=4, stop=10, purpose="steps")
+    assert relative_error(run.by_engine(), wanted) < 1e-4
 
 
 def test_a_draft_rejoins_the_grid_afresh_and_a_repair_stays_at_full_size():
