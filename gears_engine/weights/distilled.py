@@ -31,7 +31,7 @@ LIGHTNING = Distillation(
     "1000,937.5,833.33,625",
     "euler",
     # `lightning` alone may be a LoRA of thunderstorms, and `2000steps` a training checkpoint.
-    name_pattern=r"lightx2v|(2[._]?2|14b)[-_]lightning|step[-_]?distill|(?<![\d.])[2-8][-_]?steps?(?![-_]?\d{3}|[a-z])",
+    name_pattern=r"lightx2v|(2[._]?2|14b)[-_]lightning|step[-_]?distill|(?<![\d.])[2-8][-_]?steps?(?![-_]\d{3}|[\da-z])",
 )
 
 

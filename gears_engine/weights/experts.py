@@ -25,7 +25,8 @@ TRANSFORMER_HELP = (
 
 _PREFIXES = {"high": (0,), "low": (1,), "both": (0, 1)}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_RUN_TOGETHER = re.compile(r"(high|low)[\W_]*noise", re.IGNORECASE)
+_RUN_TOGETHER = re.compile(r"((?<![a-z])[hl]|[HL])(?i:(igh|ow)[\W_]*noise)")
+"""Also as in `wanHighNoise`, but not in `slow_noise`."""
 _TECHNICAL_WORD = re.compile(r"[a-z]{1,2}|comfy|epoch|lightning|lightx|lora|model|rank|scaled|steps?|wan")
 """What follows the expert in published names, as in `low_rank64_fp16`. It does not in `low_poly`."""
 _FOLDERS_READ = 2
@@ -91,7 +92,7 @@ def require_own_files(files: list[Path], expert: int) -> None:
 
 
 def _stated_in(name: str) -> set[str]:
-    return {level.lower() for level in _RUN_TOGETHER.findall(name)}
+    return {(initial + rest).lower() for initial, rest in _RUN_TOGETHER.findall(name)} & set(EXPERT_NAMES)
 
 
 def _hinted_in(name: str) -> set[str]:

@@ -5,6 +5,7 @@ Without such files, this imports no torch.
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,10 @@ def lora_identities(spec: StoredModel, entries: Sequence[str]) -> list[Record]:
 
 
 def transformer_identity(spec: StoredModel, entries: Entries) -> Record | None:
-    records = {part: {"sha256": sha256(path)} for part, path in fine_tune_paths(spec, entries).items()}
+    paths = fine_tune_paths(spec, entries)
+    with ThreadPoolExecutor() as threads:  # Each takes many seconds.
+        digests = threads.map(sha256, paths.values())
+    records = {part: {"sha256": digest} for part, digest in zip(paths, digests, strict=True)}
     return _transformer_setting(records)
 
 

@@ -41,6 +41,15 @@ VAE = {
     r"norm_out": "head.0",
     r"conv_out": "head.2",
 }
+VAE_2_2 = {
+    r"(down|up)_blocks\.(\d)\.resnets": r"\1samples.\2.\1samples",
+    r"down_blocks\.(\d)\.downsampler": r"downsamples.\1.downsamples.2",
+    r"up_blocks\.(\d)\.upsampler": r"upsamples.\1.upsamples.3",
+    r"(samples\.\d)\.norm(\d)": lambda found: f"{found[1]}.residual.{3 * int(found[2]) - 3}",
+    r"(samples\.\d)\.conv(\d)": lambda found: f"{found[1]}.residual.{4 * int(found[2]) - 2}",
+    **VAE,
+}
+"""For two residual blocks to a stage, as published."""
 TEXT_ENCODER = {
     r"^shared|encoder\.embed_tokens": "token_embedding",
     r"encoder\.final_layer_norm": "norm",
@@ -62,14 +71,27 @@ def renamed(name, rules=TRANSFORMER):
 
 
 def save_original(source, folder, shards=1):
-    def tensors(file, rules):
-        return {renamed(name, rules): tensor for name, tensor in load_file(source / file).items()}
-
+    index = json.loads((source / "model_index.json").read_text())
     shutil.copytree(source / "tokenizer", folder / "google/umt5-xxl")
-    torch.save(tensors(f"vae/{STEM}.safetensors", VAE), folder / "Wan2.1_VAE.pth")
-    torch.save(tensors("text_encoder/model.safetensors", TEXT_ENCODER), folder / "models_t5_umt5-xxl-enc-bf16.pth")
+    vae_file, rules = ("Wan2.2_VAE.pth", VAE_2_2) if index.get("expand_timesteps") else ("Wan2.1_VAE.pth", VAE)
+    torch.save(_tensors(source / f"vae/{STEM}.safetensors", rules), folder / vae_file)
+    encoder = _tensors(source / "text_encoder/model.safetensors", TEXT_ENCODER)
+    torch.save(encoder, folder / "models_t5_umt5-xxl-enc-bf16.pth")
+    if index.get("boundary_ratio"):
+        _save_transformer(source / "transformer", folder / "high_noise_model", shards)
+        _save_transformer(source / "transformer_2", folder / "low_noise_model", shards)
+    else:
+        _save_transformer(source / "transformer", folder, shards)
+    return folder
 
-    state = tensors(f"transformer/{STEM}.safetensors", TRANSFORMER)
+
+def _tensors(file, rules):
+    return {renamed(name, rules): tensor for name, tensor in load_file(file).items()}
+
+
+def _save_transformer(source, folder, shards):
+    folder.mkdir(exist_ok=True)
+    state = _tensors(source / f"{STEM}.safetensors", TRANSFORMER)
     if shards > 1:
         files = [f"{STEM}-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
     else:
@@ -80,12 +102,13 @@ def save_original(source, folder, shards=1):
     if shards > 1:
         (folder / f"{STEM}.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
-    theirs = json.loads((source / "transformer/config.json").read_text())
+    theirs = json.loads((source / "config.json").read_text())
     config = {name: theirs[name] for name in ("eps", "ffn_dim", "freq_dim", "num_layers", "text_dim")}
     heads = theirs["num_attention_heads"]
-    config |= {"dim": heads * theirs["attention_head_dim"], "num_heads": heads, "in_dim": 16, "out_dim": 16}
-    config |= {"_class_name": "WanModel", "model_type": "t2v", "text_len": 512}
+    config |= {"dim": heads * theirs["attention_head_dim"], "num_heads": heads}
+    config |= {"in_dim": theirs["in_channels"], "out_dim": theirs["out_channels"]}
+    task = {16: "t2v", 36: "i2v", 48: "ti2v"}[theirs["in_channels"]]
+    config |= {"_class_name": "WanModel", "model_type": task, "text_len": 512}
     if "vace_layers" in theirs:
         config |= {"_class_name": "VaceWanModel", "vace_layers": theirs["vace_layers"], "vace_in_dim": 96}
     (folder / "config.json").write_text(json.dumps(config))
-    return folder

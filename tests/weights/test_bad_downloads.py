@@ -60,7 +60,7 @@ def test_a_lora_its_config_and_a_transformer_file_are_named(tiny_wan, tmp_path):
         assert_each_fault_is_named(file, lambda: checkpoint.read_loras(spec, [lora]))
 
     tune = shutil.copy(tiny_wan / "transformer/diffusion_pytorch_model.safetensors", tmp_path / "tune.safetensors")
-    assert_each_fault_is_named(tune, lambda: checkpoint.check_transformer(spec, tune))
+    assert_each_fault_is_named(tune, lambda: checkpoint.check_fine_tune(spec, "transformer", tune))
 
 
 @pytest.mark.parametrize("name", ["spiece.model", "chat_template.jinja"])

@@ -60,6 +60,10 @@ def test_every_file_that_loading_reads_counts(model):
     assert len(found) == 1 + len(files) == 10
 
 
+def test_two_models_in_one_folder_differ_by_their_transformers():
+    assert stored_fingerprint(describe("mini"), MINI) != stored_fingerprint(describe("mini-4step"), MINI)
+
+
 def test_a_transformer_that_a_file_replaces_does_not_count(model):
     before = fingerprint(model, replaced=["transformer"])
     (model / WEIGHTS).unlink()

@@ -4,6 +4,7 @@ import gc
 import itertools
 import threading
 import weakref
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from gears_engine import Tuning
-from gears_engine.host import capacity
+from gears_engine.host import allocator, capacity
 from gears_engine.models.block_placement import place_blocks
 from gears_engine.models.block_stack import BlockStack
 from gears_engine.weights import memory, staging
@@ -260,3 +261,21 @@ def test_pinned_memory_goes_back_to_the_host(monkeypatch):
     del weights
     gc.collect()
     assert alive() is None and driver.cuMemHostGetFlags(address)[0] != driver.CUresult.CUDA_SUCCESS
+
+
+@pytest.mark.gpu
+def test_the_gaps_between_live_tensors_can_be_used_again():
+    """As in a decode, a small tensor outlives each large one, in the memory that the large one had."""
+    new_bytes = partial(torch.empty, dtype=torch.uint8, device="cuda")
+    allocator.avoid_fragmentation()
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            before = torch.cuda.memory_reserved()
+            kept = []
+            for size in (300, 400, 500):
+                new_bytes(size, 2**20)
+                kept.append(new_bytes(20, 2**20))
+            torch.cuda.empty_cache()
+            assert torch.cuda.memory_reserved() - before < 200 * 2**20
+    finally:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from gears_engine import CheckpointError
 from gears_engine.models.catalog import describe
 from gears_engine.weights.checkpoint import load_modules
-from gears_engine.weights.layouts import DIFFUSERS_LAYOUT
 from tests.support.plugins import same_result
 
 WEIGHTS = {
@@ -86,7 +85,7 @@ def test_a_sharded_hub_checkpoint_gives_the_same_video_and_records_its_revision(
     requests = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     engine = open_engine("someone/wan", method="base")
-    assert requests[-1] == ("someone/wan", "abc123", DIFFUSERS_LAYOUT.files())
+    assert requests[-1][:2] == ("someone/wan", "abc123")
     assert engine.environment["revisions"]["model"] == "abc123"
     assert same_result(engine.generate("a cat"), open_engine(method="base").generate("a cat"))
 
@@ -100,14 +99,14 @@ def test_sixteen_bit_loading_keeps_in_fp32_what_diffusers_does(tiny_wan):
 
 
 @pytest.mark.parametrize(
-    ("file", "changes"),
+    ("file", "changes", "message"),
     [
-        ("model_index.json", {"_class_name": "WanImageToVideoPipeline"}),
-        ("model_index.json", {"boundary_ratio": 0.875}),
-        ("vae/config.json", {"is_residual": True}),
+        ("transformer/config.json", {"image_dim": 1280}, "through CLIP.*supported"),
+        ("model_index.json", {"boundary_ratio": 0.875}, "cannot read.*transformer_2"),
+        ("vae/config.json", {"is_residual": True}, "vae lacks tensors"),
     ],
 )
-def test_other_wan_models_are_refused(open_engine, folder, file, changes):
+def test_a_folder_whose_configs_describe_another_model_is_refused(open_engine, folder, file, changes, message):
     edit_json(folder / file, **changes)
-    with pytest.raises(CheckpointError, match="supported"):
+    with pytest.raises(CheckpointError, match=message):
         open_engine(folder)

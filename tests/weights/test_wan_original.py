@@ -7,10 +7,15 @@ import sys
 
 import pytest
 import torch
+from diffusers import AutoencoderKLWan
 
+from gears_bench.random_weights import CONFIGS
 from gears_engine import CheckpointError
+from gears_engine.models.catalog import describe
+from gears_engine.weights.checkpoint import load_modules
+from gears_engine.weights.stored_model import file_patterns
 from tests.support.plugins import same_result
-from tests.support.wan import save_tiny_wan
+from tests.support.wan import save_tiny_5b, save_tiny_a14b, save_tiny_wan
 from tests.support.wan_original import save_original
 
 VAE = "Wan2.1_VAE.pth"
@@ -35,6 +40,39 @@ def test_both_layouts_give_the_same_video_without_the_hub(open_engine, tmp_path,
     ours, theirs = (open_engine(model, **QUICK) for model in (save_original(source, tmp_path / "original"), source))
     # A CPU's rounding depends on how the memory-mapped weights are aligned.
     assert same_result(ours.generate("a cat"), theirs.generate("a cat"), exactly=False)
+
+
+@pytest.mark.parametrize("kind", ["T2V-A14B", "I2V-A14B", "TI2V-5B"])
+def test_both_layouts_of_wan_2_2_give_the_same_weights_and_defaults(tmp_path, kind):
+    """A real folder in Wan's layout has the published VAE, whose statistics it does not store."""
+    source = tmp_path / "diffusers"
+    published = json.loads((CONFIGS / f"Wan2.2-{kind}-Diffusers" / "vae.json").read_text())
+    if kind == "TI2V-5B":
+        save_tiny_5b(source)
+        narrow = {"base_dim": 8, "decoder_base_dim": 16}
+    else:
+        save_tiny_a14b(source, from_image=kind == "I2V-A14B")
+        narrow = {"base_dim": 8}
+    AutoencoderKLWan.from_config(published | narrow).save_pretrained(source / "vae")
+    original = save_original(source, tmp_path / "original", shards=2)
+
+    fetched = tmp_path / "fetched"
+    for pattern in file_patterns(describe(str(original))):
+        for path in original.glob(pattern):
+            (fetched / path.relative_to(original)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, fetched / path.relative_to(original))
+
+    def loaded(folder):
+        spec = describe(str(folder))
+        modules = load_modules(spec, folder, torch.device("cpu"), torch.float32)
+        vae_config = {key: modules.vae.config[key] for key in published if key not in ("_class_name", "clip_output")}
+        settings = [getattr(spec.defaults, name) for name in ("shift", "boundary", "guidance_2", "steps", "size")]
+        facts = [spec.experts, spec.takes_image, spec.pixel_stride, spec.fps, settings, json.dumps(vae_config)]
+        return facts, [module.state_dict() for module in (*modules.transformers, modules.vae)]
+
+    (our_facts, ours), (their_facts, theirs) = loaded(fetched), loaded(source)
+    assert our_facts == their_facts
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
 def test_a_sharded_hub_checkpoint_is_downloaded_whole(open_engine, source, folder, tmp_path, monkeypatch):
@@ -74,7 +112,7 @@ def test_a_damaged_file_is_an_error_that_names_it(open_engine, folder, lost):
         open_engine(folder)
 
 
-@pytest.mark.parametrize(("changes", "message"), [({"model_type": "i2v"}, "for i2v"), ({"in_dim": 48}, "an image")])
+@pytest.mark.parametrize(("changes", "message"), [({"model_type": "i2v"}, "for i2v"), ({"in_dim": 48}, "48 input")])
 def test_other_wan_models_are_refused(open_engine, folder, changes, message):
     (folder / "config.json").write_text(json.dumps({**json.loads((folder / "config.json").read_text()), **changes}))
     with pytest.raises(CheckpointError, match=message):
