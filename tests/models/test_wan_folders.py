@@ -136,6 +136,7 @@ def test_anyflow_is_known_by_its_transformer_even_inside_a_wan_pipeline(publishe
         ({"_class_name": "WanCausalDMDPipeline"}, {}, "is a WanCausalDMDPipeline"),
         ({}, {"deltatime_type": "t+r"}, "deltatime_type"),
         ({"_class_name": "WanImageToVideoPipeline"}, {"in_channels": 36, "image_dim": 1280}, "through CLIP"),
+        ({"_class_name": "WanImageToVideoPipeline"}, {}, "no way to take an image"),
         ({}, {"in_channels": 48}, "48 input channels"),
         ({"boundary_ratio": 875}, {}, "boundary_ratio .* between 0 and 1"),
         ({"_class_name": "WanVACEPipeline", "boundary_ratio": 0.875}, {"vace_layers": [0]}, "VACE that is built"),

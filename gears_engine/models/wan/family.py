@@ -84,7 +84,13 @@ VACE = replace(
     stock="gears_engine.models.wan.stock:VaceStock",
 )
 
-WAN_FROM_IMAGE = replace(WAN, name="wan-i2v", title="Wan2.2 I2V", pipeline="WanImageToVideoPipeline")
+WAN_FROM_IMAGE = replace(
+    WAN,
+    name="wan-i2v",
+    title="Wan2.2 I2V",
+    pipeline="WanImageToVideoPipeline",
+    unsupported=folders.unsupported_from_image,
+)
 
 FASTWAN = replace(WAN, name="fastwan", title="FastWan", pipeline="WanDMDPipeline", read_spec=folders.read_fastwan)
 

@@ -32,6 +32,13 @@ def unsupported(configs: Configs) -> str | None:
     return unsupported_patches(configs, patch_size=[1, 2, 2])
 
 
+def unsupported_from_image(configs: Configs) -> str | None:
+    variant = unsupported(configs)
+    if variant is None and _image_use(configs) is None:
+        return "an image-to-video pipeline whose transformer has no way to take an image"
+    return variant
+
+
 def is_anyflow(configs: Configs) -> bool:
     return "deltatime_type" in configs.transformer or "AnyFlow" in str(configs.index.get("_class_name"))
 
