@@ -109,7 +109,7 @@ class Stock:
 
 
 def run_pipeline(
-    pipeline: Any, noise: Tensor, positive: Tensor, negative: Tensor, settings: Settings, **more_arguments: Any
+    pipeline: Any, noise: Tensor, positive: Tensor, negative: Tensor | None, settings: Settings, **more_arguments: Any
 ) -> Tensor:
     """The clean latent. The pipeline must have been given its scheduler."""
     width, height = settings.size

@@ -34,7 +34,8 @@ def test_verify_passes_on_each_kind(tmp_path_factory, capfd, kind, flags, own_ro
     folder = later_wan(kind, tmp_path_factory)
     status = main(["verify", "--json", "--model", str(folder), "--device", "cpu", "--no-self-check", *BRIEF, *flags])
     rows = json.loads(capfd.readouterr().out)["rows"]
-    assert status == 0, rows
+    assert [row for row in rows if row["result"] == "FAILED"] == []
+    assert status == 0
     passed = {row["check"] for row in rows if row["result"] == "ok"}
     assert passed >= own_rows | {"text encoder", "decode", "rollout", "search"}
 

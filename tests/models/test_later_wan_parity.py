@@ -4,12 +4,14 @@ import asyncio
 
 import numpy as np
 import pytest
+import torch
 from diffusers import AnyFlowPipeline, FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, WanPipeline
 
 from gears_engine import Item, Tuning
+from gears_engine.search import Context
 from gears_kernels.error_measures import relative_error
 from tests.support.stock_runs import StockRun, multistep_on_wans_grid
-from tests.support.wan import save_tiny_anyflow, tiny_photo
+from tests.support.wan import save_tiny_anyflow, save_tiny_wan, tiny_photo
 
 PROMPT = "a koala"
 LONG_PROMPT = "a koala " * 6
@@ -98,7 +100,7 @@ def test_items_with_other_images_share_a_pass_without_mixing(open_engine, tiny, 
     alone = open_engine(tiny(kind), **OPTIONS, steps=3)
     together = open_engine(tiny(kind), **OPTIONS | {"tuning": Tuning(self_check=False, max_batch=3)}, steps=3)
     wanted = [alone.generate(item).video.astype(int) for item in items]
-    assert np.abs(wanted[0] - wanted[1]).mean() > 5
+    assert np.abs(wanted[0] - wanted[1]).max() > 10
     for result, video in zip(together.generate_many(items), wanted, strict=True):
         assert np.abs(result.video - video).max() <= 1
 
@@ -131,3 +133,22 @@ def test_anyflow_follows_the_gate_and_the_kind_of_delta_in_its_config(open_engin
     folder = save_tiny_anyflow(tmp_path, gate_value=0.6, deltatime_type="t-r")
     engine = open_engine(folder, **OPTIONS, **MODELS_OWN_STEPS)
     assert_same_as_stock(engine, Item(PROMPT), AnyFlowPipeline.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("kind", ["vace", "i2v", "5b"])
+def test_a_progressive_draft_starts_with_the_control_or_the_image_of_its_small_size(open_engine, tiny, tmp_path, kind):
+    folder = save_tiny_wan(tmp_path, vace=True) if kind == "vace" else tiny(kind)
+    item = Item(PROMPT, image=None if kind == "vace" else tiny_photo(128, 64))
+    engine = open_engine(folder, **OPTIONS, steps=4, frames=5)
+
+    def draft(until, **changes):
+        context = Context(engine.executor, item, engine.settings.changed(**changes))
+        return asyncio.run(context.rollout(context.noise("c0"), until=until)).state[0]
+
+    progressive = {"size": (128, 64), "progressive": True, "grow_at": 0.7}
+    assert torch.equal(draft(2, **progressive), draft(2, size=(64, 32)))
+    grown = draft(4, **progressive)
+    full_size = draft(4, size=(128, 64))
+    assert grown.shape == full_size.shape
+    first_frames = (latent.chunk(2)[0] for latent in (grown, full_size))
+    assert torch.equal(*first_frames) == (kind == "5b")

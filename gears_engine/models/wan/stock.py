@@ -102,7 +102,9 @@ class AnyFlowStock(WanStock):
     ) -> Tensor:
         self.pipeline.scheduler = diffusers.FlowMapEulerDiscreteScheduler(shift=1)
         sigmas = _levels(settings)[:-1].tolist()
-        return run_pipeline(self.pipeline, noise, positive, negative, settings, sigmas=sigmas)
+        # It would run a negative prompt that it is given even without guidance, and return two videos.
+        used_negative = negative if settings.guidance > 1 else None
+        return run_pipeline(self.pipeline, noise, positive, used_negative, settings, sigmas=sigmas)
 
 
 class VaceStock(WanStock):
