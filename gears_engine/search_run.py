@@ -69,7 +69,8 @@ class SearchRun:
             arrival=submission.number,
             seconds=seconds,
             keys=BatchKey.all_of(settings, has_image=submission.item.image is not None),
-            has_time_limit=settings.time_limit is not None,
+            uses_previews=settings.tiny_decoder,
+            is_in_a_hurry=self._is_in_a_hurry,
             on_progress=self._on_progress,
         )
 
@@ -132,6 +133,12 @@ class SearchRun:
             item=self._item,
             settings=self._settings,
         )
+
+    def _is_in_a_hurry(self) -> bool:
+        """An early score may be shown, be all that there is time for, or set a slow MLLM going."""
+        is_watched = self._reporter is not None
+        has_time_limit = self._settings.time_limit is not None
+        return is_watched or has_time_limit or self._idle_passes() > 0
 
     def _idle_passes(self) -> float:
         """How many passes the device could take in the time that it would wait for a diagnosis."""

@@ -79,9 +79,7 @@ class Encodings:
 
 
 def _spare_projections(backbone: Backbone) -> int:
-    if any(
-        getattr(stack, "is_streamed", False) for stack in backbone.stacks
-    ):  # Then the device has no memory to spare.
+    if backbone.streams_blocks:  # Then the device has no memory to spare.
         return _FEWEST_SPARE_PROJECTIONS
     that_fit = _SPARE_PROJECTION_BYTES // backbone.slot_bytes
     return max(_FEWEST_SPARE_PROJECTIONS, min(that_fit, _MOST_SPARE_PROJECTIONS))

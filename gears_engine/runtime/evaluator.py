@@ -1,7 +1,10 @@
 """Launches decodes and rewards between steps, and delivers results when the device is done."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -17,8 +20,14 @@ from gears_engine.runtime.worker import resolve
 from gears_engine.weights.transfer import download, upload
 
 
+class _OffloadedReward(Protocol):
+    """What a reward has if its `is_offloaded` is true."""
+
+    def on_device(self) -> AbstractContextManager[None]: ...
+
+
 @dataclass(frozen=True)
-class _Download:
+class Download:
     """A decode on its way to page-locked memory. It is valid only once its stage has finished."""
 
     frames: Tensor
@@ -46,8 +55,8 @@ class _Download:
 
 
 class Evaluator:
-    """Each public method is one job on the worker. It settles `future` later, and never waits for the
-    device, except once to check the tiny decoder.
+    """Its methods run on the worker. They settle `future` later, and never wait for the device,
+    except once to check the tiny decoder.
 
     No `deliver` may hold a tensor on the device, or `self`. It outlives its job, and would keep a
     video there through the next step, or the weights after the engine has closed.
@@ -97,13 +106,37 @@ class Evaluator:
         with self._timeline.stage("score", then=deliver):
             scores = self._launch_reward(device_frames, prompt)
 
-    def _launch_decode(self, decoder: Decoder, state: Tensor, preview: bool) -> tuple[Tensor, _Download]:
+    def decode_for_later(self, decoder: Decoder, state: Tensor, preview: bool) -> Download:
+        """The first half of `evaluate`. The video waits on the host, where there is room for many."""
+        with self._timeline.stage("decode"):
+            _, video = self._launch_decode(decoder, state, preview)
+        return video
+
+    @contextmanager
+    def visit_of_the_reward(self) -> Iterator[None]:
+        """Keep an offloaded reward on the device."""
+        with ExitStack() as visit:
+            with self._timeline.stage("score"):
+                visit.enter_context(cast(_OffloadedReward, self._reward).on_device())
+            yield
+
+    def score_later(self, video: Download, prompt: str, future: Future[Evaluation]) -> None:
+        """The second half of `evaluate`. The copy back is queued behind the copy to the host."""
+
+        def deliver() -> None:
+            resolve(future, Evaluation(video.read(), scores.read()))
+
+        with self._timeline.stage("score", then=deliver):
+            device_frames = upload(video.frames, torch.uint8, self._backbone.device)
+            scores = self._launch_reward(device_frames, prompt)
+
+    def _launch_decode(self, decoder: Decoder, state: Tensor, preview: bool) -> tuple[Tensor, Download]:
         """The frames on the device, and their copy for the host."""
         mode_before = decoder.mode
         is_preview = preview and decoder.may_preview(state)
         frames, finite = decoder.decode(state, is_preview)
         note = decoder.fallback_note if decoder.mode > mode_before else None
-        video = _Download(
+        video = Download(
             frames=download(frames),
             finite=download(finite),
             note=note,

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from threading import Thread
 from typing import Any, Self
 
@@ -120,20 +121,14 @@ class DeviceExecutor(ManagedExecutor):
     def measure_pace(self, settings: Settings, has_image: bool = False) -> Pace:
         def measure() -> Pace:
             with self._warming_up(settings, has_image) as ticket:
-                full_size = self._lane(BatchKey.of(settings, has_image=has_image), ticket)
-                first = self._lane(ticket.keys[0], ticket)
+                lane = self._lane(BatchKey.of(settings, has_image=has_image), ticket)
+                small_lane = self._lane(ticket.keys[0], ticket) if settings.small_geometry else None
                 decoder = self._lanes.decoder(settings.geometry, ticket)
-
-            device = self.backbone.device
             swap_seconds = self._experts.seconds_per_swap()
+            has_previews = settings.tiny_decoder and self.backbone.previews.decoder is not None
             with self.worker.timeline.stage("warm-up"):
-                is_progressive = first is not full_size
-                return Pace(
-                    decode_seconds=pacing.seconds_per_decode(decoder, full_size, device),
-                    pass_seconds=pacing.seconds_per_pass(full_size, device),
-                    small_pass_seconds=pacing.seconds_per_pass(first, device) if is_progressive else None,
-                    swap_seconds=swap_seconds,
-                )
+                pace = pacing.measure_pace(lane, small_lane, decoder, has_previews, self.backbone.device)
+            return replace(pace, swap_seconds=swap_seconds)
 
         return self.worker.call(measure).result()
 
@@ -141,7 +136,7 @@ class DeviceExecutor(ManagedExecutor):
     def _warming_up(self, settings: Settings, has_image: bool) -> Iterator[Ticket]:
         """A ticket that keeps the lanes of `settings` open as a search's would."""
         keys = BatchKey.all_of(settings, has_image)
-        ticket = Ticket(arrival=-1, keys=keys)
+        ticket = Ticket(arrival=-1, keys=keys, uses_previews=settings.tiny_decoder)
         self._lanes.reserve(ticket, keys[0])
         try:
             yield ticket
@@ -220,8 +215,8 @@ class DeviceExecutor(ManagedExecutor):
         preview: bool = False,
     ) -> Evaluation:
         reward = await self._loaded_reward()
-        # A search with a time limit needs each score as early as it can be had.
-        is_gathered = getattr(reward, "is_offloaded", False) and not self._ticket.has_time_limit
+        is_in_a_hurry = self._ticket.is_in_a_hurry or (lambda: False)
+        is_gathered = getattr(reward, "is_offloaded", False) and not is_in_a_hurry()
         return await self._request(
             DecodeJob,
             state=state,

@@ -7,7 +7,7 @@ import torch
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Geometry
 from gears_engine.core.work import BatchKey
-from gears_engine.models.backbone import Backbone
+from gears_engine.models.backbone import Backbone, DecodeMode
 from gears_engine.runtime.batcher import Batcher
 from gears_engine.runtime.decoder import Decoder
 from gears_engine.runtime.graphs import Graphs
@@ -101,8 +101,10 @@ class Lanes:
             for lane in lanes.values():
                 lane.runner.capture(graphs)
             for geometry, decoder in decoders.items():
-                if self._is_small(geometry) and not decoder.has_run_out_of_memory:
+                if self._is_small(geometry) and decoder.mode == DecodeMode.FASTEST:
                     decoder.capture(graphs)
+                    if ticket.uses_previews:
+                        decoder.capture(graphs, preview=True)
         self._lanes.update(lanes)
         self._decoders.update(decoders)
 
@@ -113,6 +115,8 @@ class Lanes:
                 lane.runner.rehearse()
             for decoder in decoders:
                 decoder.rehearse()
+                if ticket.uses_previews:
+                    decoder.rehearse(preview=True)
             # While the compilers work, torch loads the text encoder's kernels.
             self._backbone.encode(self._backbone.tokenize(""))
 

@@ -6,6 +6,7 @@ from time import perf_counter
 
 import torch
 
+from gears_engine.core.estimate import Pace
 from gears_engine.runtime.decoder import Decoder
 from gears_engine.runtime.lanes import Lane
 
@@ -13,22 +14,34 @@ _QUICK_SECONDS = 0.1
 _MOST_RUNS = 5
 
 
-def seconds_per_pass(lane: Lane, device: torch.device) -> float:
-    """Time a full step. It overwrites every slot, so no row may hold one."""
+def measure_pace(
+    lane: Lane,
+    small_lane: Lane | None,
+    decoder: Decoder,
+    has_previews: bool,
+    device: torch.device,
+) -> Pace:
+    """Time decodes and full steps. It overwrites every slot, so no row may hold one."""
     # On zeros a GPU draws less power, and runs faster than it will in a search.
+    noisy_state = lane.runner.fill_with_noise()
+    decode_seconds = _seconds_of(lambda: decoder.decode(noisy_state), device)
+    preview_seconds = None
+    if has_previews:
+        preview_seconds = _seconds_of(lambda: decoder.decode(noisy_state, preview=True), device)
+    return Pace(
+        pass_seconds=_seconds_per_pass(lane, device),
+        decode_seconds=decode_seconds,
+        small_pass_seconds=_seconds_per_pass(small_lane, device) if small_lane else None,
+        preview_seconds=preview_seconds,
+    )
+
+
+def _seconds_per_pass(lane: Lane, device: torch.device) -> float:
     lane.runner.fill_with_noise()
     step_seconds = _seconds_of(lane.runner.full_step(), device)
     lane.runner.clear()
     passes = lane.slots * lane.key.branches
     return step_seconds / passes
-
-
-def seconds_per_decode(decoder: Decoder, lane: Lane, device: torch.device) -> float:
-    """Time the decode of noise, which is made in the slots of a `lane` of the decoder's size."""
-    noisy_state = lane.runner.fill_with_noise()
-    seconds = _seconds_of(lambda: decoder.decode(noisy_state), device)
-    lane.runner.clear()
-    return seconds
 
 
 def _seconds_of(work: Callable[[], object], device: torch.device) -> float:

@@ -18,7 +18,9 @@ class Ticket:
     """The device time that it is expected to take."""
     keys: Sequence[BatchKey] = ()
     """The lanes that it may use. None of them is closed before it is over."""
-    has_time_limit: bool = False
+    uses_previews: bool = False
+    is_in_a_hurry: Callable[[], bool] | None = None
+    """Whether it needs each score as early as possible, also at the cost of moving the reward."""
     on_progress: Callable[[int], None] | None = None
     """Called on the device's thread with the passes so far: when work begins, and after each step."""
 
@@ -39,6 +41,8 @@ class Ticket:
 
     def end(self) -> None:
         self.is_over = True
+        # These hold the search, and a ticket can outlive that.
+        self.is_in_a_hurry = None
         self.on_progress = None
 
     def _report(self) -> None:

@@ -81,6 +81,8 @@ class Turns:
         with self._worker.failing(first.future):
             if isinstance(first, Row):
                 self._step(first, turn)
+            elif first.is_gathered:
+                self._evaluate_in_one_visit(turn)
             else:
                 self._run_job(first, turn)
         self._post_a_turn()
@@ -136,6 +138,24 @@ class Turns:
                 self._evaluator.decode(decoder, job.state, job.preview, job.future)
             else:
                 self._evaluator.evaluate(decoder, job.state, job.prompt, job.preview, job.future)
+
+    def _evaluate_in_one_visit(self, turn: Turn) -> None:
+        """All videos are decoded first, because the decoder and the reward may not fit together."""
+        failing = self._worker.failing
+        jobs = [job for job in turn.queue if isinstance(job, DecodeJob) and job.is_gathered]
+        videos = {}
+        with self._worker.timeline.charged_to(self._account(turn, jobs)):
+            for job in jobs:
+                self._scheduler.remove(job)
+                with failing(job.future):
+                    decoder = self._lanes.decoder(job.key.geometry, job.ticket)
+                    videos[job] = self._evaluator.decode_for_later(decoder, job.state, job.preview)
+
+            with failing(*[job.future for job in videos]), self._evaluator.visit_of_the_reward():
+                for job, video in videos.items():
+                    assert job.prompt is not None
+                    with failing(job.future):
+                        self._evaluator.score_later(video, job.prompt, job.future)
 
     def _account(self, turn: Turn, served: Sequence[Work]) -> "_Account":
         return _Account(self._scheduler, [work.ticket for work in served], turn.is_short)

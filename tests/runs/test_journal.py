@@ -9,9 +9,11 @@ import pytest
 
 from gears_engine import Case, Diagnosis, Item, Scores, Settings
 from gears_engine.core.journal import Journal
+from gears_engine.core.pictures import Picture
 from gears_engine.core.work import BatchKey, Conditioning, GuidedStep, Noising, Rollout
 from gears_engine.models.catalog import describe
 from gears_engine.runs import journal
+from gears_engine.sampling.growth import Growth
 from gears_engine.sampling.solvers import Step
 from gears_engine.search.planning import fitted
 
@@ -121,6 +123,8 @@ def test_entries_outlast_new_fields_and_moves(asked, change):
         {"loras": []},
         {"loras": [{"sha256": "retrained", "scale": 1.0}]},
         {"loras": [{"sha256": "style", "scale": 0.5}]},
+        {"loras": [{"sha256": "style", "scale": 1.0, "experts": [1]}]},
+        {"fingerprints": {"model": "weights", "transformer_2": "a fine-tune"}},
         {"fingerprints": {"model": "other weights"}},
         {"fingerprints": {"model": "weights", "transformer": "a fine-tune"}},
         {"settings": replace(SETTINGS, guidance=2)},
@@ -140,6 +144,9 @@ def test_another_generator_repeats_all_that_depends_on_pixels(asked, change):
     [
         {"conditioning": Conditioning("a dog", "dull")},
         {"key": 9},
+        {"conditioning": Conditioning("a cat", "dull", Picture.of(np.zeros((16, 16, 3), np.uint8)))},
+        {"batch_key": BatchKey.of(SETTINGS, expert=1)},
+        {"growth": Growth(SETTINGS.geometry, keep=1.0, low_std=0.1, high_std=0.9, key=3)},
         {"steps": guided(passes=[2, 1])},
         {"steps": guided(guidance=[SETTINGS.guidance, 2.0])},
         {"noisings": [Noising(0.0, 1.0, 6)]},
@@ -150,6 +157,13 @@ def test_another_parent_repeats_its_child(asked, change):
     entries = {}
     asked(entries)
     assert asked(entries, parent=change) == ["parent", "child"]
+
+
+@pytest.mark.parametrize("change", [{"eta": 0.9}, {"tiny_decoder": True}, {"progressive": True, "grow_at": 0.9}])
+def test_settings_that_change_what_the_mllm_sees_repeat_the_diagnosis(asked, change):
+    entries = {}
+    asked(entries)
+    assert asked(entries, settings=SETTINGS.changed(**change)) == ["diagnosis"]
 
 
 def test_another_mllm_is_asked_again(asked):

@@ -26,6 +26,7 @@ class FakeBackbone:
 
     device = SimpleNamespace(type="cuda")
     decode_modes = tuple(DecodeMode)
+    decode_mode = DecodeMode.FASTEST
 
     def __init__(self, tokens=4, slot_bytes=1, leanest_needed=DecodeMode.FASTEST, is_streamed=False):
         self.streams_blocks = is_streamed
