@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.pictures import Picture
@@ -113,6 +113,16 @@ class Companions:
     """The prompts that the model understands."""
     held_out_measure: str | None = None
     """A function of a video and its prompt that no search sees, for benchmarks of quality."""
+
+
+class PassCounts(Protocol):
+    """A search's cost, whether planned or counted."""
+
+    @property
+    def nfe(self) -> int: ...
+
+    @property
+    def small_nfe(self) -> int: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,6 +255,12 @@ class ModelSpec:
     def pass_flops(self, geometry: Geometry) -> int:
         """One transformer pass as the paper counts it: the blocks' matrix products, over all padded text tokens."""
         return self.family.pass_flops(self, geometry)
+
+    def search_flops(self, cost: PassCounts, settings: Settings) -> int:
+        """Of a search's transformer passes, each at the size at which it is taken."""
+        full_size = (cost.nfe - cost.small_nfe) * self.pass_flops(settings.geometry)
+        small = cost.small_nfe * self.pass_flops(settings.small_geometry or settings.geometry)
+        return full_size + small
 
     @property
     def block_parameters(self) -> int:

@@ -143,7 +143,7 @@ def test_a_progressive_draft_starts_with_the_control_or_the_image_of_its_small_s
 
     def draft(until, **changes):
         context = Context(engine.executor, item, engine.settings.changed(**changes))
-        return asyncio.run(context.rollout(context.noise("c0"), until=until)).state[0]
+        return asyncio.run(context.rollout(context.noise("c0"), "ode", until=until)).state[0]
 
     progressive = {"size": (128, 64), "progressive": True, "grow_at": 0.7}
     assert torch.equal(draft(2, **progressive), draft(2, size=(64, 32)))

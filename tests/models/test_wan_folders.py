@@ -9,6 +9,8 @@ import torch
 
 from gears_bench.random_weights import CONFIGS
 from gears_engine import CheckpointError, InputError
+from gears_engine.core.result import Cost
+from gears_engine.core.types import Geometry
 from gears_engine.models.catalog import NAMED, describe
 from gears_engine.weights.checkpoint import empty_module
 from tests.support.wan import edit_json
@@ -86,6 +88,12 @@ def test_the_5b_has_27280_tokens_and_sides_that_are_multiples_of_32():
     assert spec.video_tokens(spec.defaults.geometry) == 27_280
     with pytest.raises(InputError, match=r"multiple of 32 for wan2\.2-5b, not 720; use 704 or 736"):
         spec.settings(size=(1280, 720))
+
+
+def test_a_search_counts_each_pass_at_its_own_size():
+    spec = NAMED["wan-1.3b"]
+    full, half = (spec.pass_flops(Geometry(width, height, 33)) for width, height in ((832, 480), (416, 240)))
+    assert spec.search_flops(Cost(nfe=10, small_nfe=3), spec.settings(progressive=True)) == 7 * full + 3 * half
 
 
 def test_a_shift_that_someone_chose_for_two_experts_is_used_and_told(published):
