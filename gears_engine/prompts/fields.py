@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gears_engine.core.errors import InputError
 
 VBENCH_PROMPT, VIDEOS_PER_PROMPT = "vbench_prompt", "videos_per_prompt"
+IMAGE = "image"
 
 EXACT, USUAL, LOOSE = range(3)
 """How surely a name means its field. The surest one in a file wins. A loose name is an everyday word too."""
@@ -28,6 +29,11 @@ _NAMES = {
     VBENCH_PROMPT: {EXACT: VBENCH_PROMPT, USUAL: "vbench_prompts"},
     VIDEOS_PER_PROMPT: {EXACT: VIDEOS_PER_PROMPT, USUAL: "num_videos_per_prompt"},
 }
+_IMAGE_NAMES = {
+    EXACT: "image",
+    USUAL: "images image_path image_file img img_path first_frame input_image init_image start_image",
+}
+"""Whether such a column is a field depends on the model, so it plays no part in finding a header."""
 _DECORATION = re.compile(r"[\s_\ufeff-]|\((optional|required)\)")
 _LONGEST_NAME = 40
 _SLIP_SIMILARITY = 0.85
@@ -61,6 +67,15 @@ _MEANINGS = {
 @lru_cache(maxsize=1024)
 def meaning_of(name: str) -> Meaning | None:
     return _MEANINGS.get(_plain(name))
+
+
+@lru_cache(maxsize=1024)
+def image_rank(name: str) -> int | None:
+    """How surely `name` is that of the first frame, or None if it is not."""
+    for rank, names in _IMAGE_NAMES.items():
+        if _plain(name) in map(_plain, names.split()):
+            return rank
+    return None
 
 
 def fields_among(names: Sequence[str]) -> set[str]:

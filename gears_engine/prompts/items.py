@@ -2,24 +2,32 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.items import MAX_SEED, Item, checked_seed, seed_for
+from gears_engine.core.pictures import Picture
 from gears_engine.prompts.fields import VBENCH_PROMPT, VIDEOS_PER_PROMPT, listed
+from gears_engine.prompts.images import ImageRules, NamedImage, open_images, take_image
 from gears_engine.prompts.rows import MAX_ITEMS, Row, parse_seed, parse_video_count, too_many_videos, trimmed
 from gears_engine.prompts.sources import read_rows
 from gears_engine.prompts.text import name_of
 
 log = logging.getLogger(__name__)
 
+_ANY_IMAGES = ImageRules()
 
-def read_items(source: str, seed: int | None, videos_per_prompt: int = 1) -> list[Item]:
+
+def read_items(
+    source: str, seed: int | None, videos_per_prompt: int = 1, images: ImageRules = _ANY_IMAGES
+) -> list[Item]:
     """The items of a file, a folder or, for `-`, standard input. Each has a seed.
 
     `seed` and `videos_per_prompt` are for rows that have none. With no seed at all, it follows from the prompt.
     """
     _check_defaults(seed, videos_per_prompt)
-    items = _expand(_rows(source, room=MAX_ITEMS // videos_per_prompt), seed, videos_per_prompt)
+    rows = _rows(source, room=MAX_ITEMS // videos_per_prompt, with_pictures=images.is_read)
+    items = _expand(rows, seed, videos_per_prompt, images)
     names = dict.fromkeys(name for item in items for name in item.columns)
     unused = [name for name in names if name not in (VBENCH_PROMPT, VIDEOS_PER_PROMPT)]
     if unused:
@@ -32,10 +40,12 @@ def read_prompts(source: str) -> list[Item]:
     return [_item(row, default_seed=lambda _: None) for row in _rows(source, room=MAX_ITEMS)]
 
 
-def items_from_texts(texts: Iterable[str], seed: int | None, videos_per_prompt: int = 1) -> list[Item]:
+def items_from_texts(
+    texts: Iterable[str], seed: int | None, videos_per_prompt: int = 1, images: ImageRules = _ANY_IMAGES
+) -> list[Item]:
     _check_defaults(seed, videos_per_prompt)
     rows = [Row(f"prompt {number}", {"prompt": trimmed(text)}, {}) for number, text in enumerate(texts, 1)]
-    return _expand(rows, seed, videos_per_prompt)
+    return _expand(rows, seed, videos_per_prompt, images)
 
 
 def unique(items: Iterable[Item]) -> list[Item]:
@@ -60,21 +70,25 @@ def _check_defaults(seed: int | None, videos_per_prompt: int) -> None:
         raise InputError(f"videos per prompt must be at least 1, not {videos_per_prompt}")
 
 
-def _rows(source: str, room: int) -> Iterator[Row]:
+def _rows(source: str, room: int, with_pictures: bool = False) -> Iterator[Row]:
     row = None
-    for row in read_rows(source, room):
+    for row in read_rows(source, room, with_pictures):
         yield row
     if row is None:
         raise InputError(f"{name_of(source)} holds no prompts")
 
 
-def _expand(rows: Iterable[Row], seed: int | None, videos_per_prompt: int) -> list[Item]:
+def _expand(rows: Iterable[Row], seed: int | None, videos_per_prompt: int, images: ImageRules) -> list[Item]:
     # All are counted before any is multiplied, since one row can ask for millions.
-    firsts = []
+    firsts: list[Item] = []
+    named_images: dict[int, NamedImage] = {}
     counts = []
     total = 0
     for row in rows:
-        item = _item(row, default_seed=seed_for if seed is None else lambda _: seed)
+        image = _named_image(row, images)
+        if image:
+            named_images[len(firsts)] = image
+        item = _item(row, default_seed=seed_for if seed is None else lambda _: seed, image=images.default)
         count = item.columns.get(VIDEOS_PER_PROMPT, videos_per_prompt)
         total += count
         if total > MAX_ITEMS:
@@ -83,11 +97,17 @@ def _expand(rows: Iterable[Row], seed: int | None, videos_per_prompt: int) -> li
             raise InputError(f"{row.place}: a seed must be at most {MAX_SEED}, and that of its last video would not be")
         firsts.append(item)
         counts.append(count)
+
+    # Decoding is slow, so it waits until all else in the rows has passed.
+    pictures = open_images(list(named_images.values()))
+    for position, image in named_images.items():
+        firsts[position] = replace(firsts[position], image=pictures[image.source])
+
     items = []
     for first, count in zip(firsts, counts, strict=True):
         items.append(first)
         for later in _seeds(first, count)[1:]:
-            items.append(Item(first.prompt, later, first.id, first.negative_prompt, first.columns))
+            items.append(replace(first, seed=later))
     return items
 
 
@@ -96,7 +116,14 @@ def _seeds(first: Item, count: int) -> range:
     return range(first.seed, first.seed + count)
 
 
-def _item(row: Row, default_seed: Callable[[str], int | None]) -> Item:
+def _named_image(row: Row, rules: ImageRules) -> NamedImage | None:
+    try:
+        return take_image(row, rules)
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from None
+
+
+def _item(row: Row, default_seed: Callable[[str], int | None], image: Picture | None = None) -> Item:
     fields = row.fields
     columns = row.others
     try:
@@ -110,6 +137,7 @@ def _item(row: Row, default_seed: Callable[[str], int | None]) -> Item:
             id=fields.get("id"),
             negative_prompt=fields.get("negative_prompt"),
             columns=columns,
+            image=image,
         )
     except InputError as error:
         raise InputError(f"{row.place}: {error}") from None

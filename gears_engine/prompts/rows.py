@@ -27,7 +27,9 @@ class Row(NamedTuple):
     fields: dict[str, str]
     """The known fields that are not empty, as trimmed text."""
     others: dict[str, Any]
-    """The other columns that are not empty, as JSON values."""
+    """The other columns that are not empty, as JSON values. An image that a file embeds is here as its bytes."""
+    file: str = "-"
+    """The one that it came from, if it has other columns."""
 
 
 class Numeral(str):

@@ -25,16 +25,19 @@ _PARQUET = ".parquet"
 _CODE_FENCE = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # Around a list that was copied from a chat.
 
 
-def read_rows(source: str, room: int) -> Iterator[Row]:
-    """The rows of a file, a folder or standard input. A file of more than `room` rows is refused before it is read."""
+def read_rows(source: str, room: int, with_pictures: bool = False) -> Iterator[Row]:
+    """The rows of a file, a folder or standard input. A file of more than `room` rows is refused before it is read.
+
+    Only `with_pictures` are the images read that a Parquet file embeds.
+    """
     if not source:
         raise InputError("the name of the prompt file is empty")
     try:
         is_folder = source != "-" and Path(source).is_dir()
         for file in _files(Path(source)) if is_folder else [source]:
-            for row in _file_rows(file, max(room, 0)):
+            for row in _file_rows(file, max(room, 0), with_pictures):
                 room -= 1
-                yield row
+                yield row._replace(file=file) if row.others else row
     except OSError as error:
         raise InputError(f"cannot read {error.filename or name_of(source)}: {error.strerror or error}") from error
 
@@ -55,14 +58,14 @@ def _files(folder: Path) -> list[str]:
     return sorted(map(str, texts + binaries))
 
 
-def _file_rows(file: str, room: int) -> Iterator[Row]:
+def _file_rows(file: str, room: int, with_pictures: bool) -> Iterator[Row]:
     name = name_of(file)
     suffix = Path(file).suffix.lower()
     if suffix in _WORKBOOKS:
         check_size(Path(file).stat().st_size, name)
         return workbook_rows(file, room)
     if suffix == _PARQUET:
-        return parquet_rows(file, room)
+        return parquet_rows(file, room, with_pictures)
     text = read_text(file)
     fenced = _CODE_FENCE.fullmatch(text)
     if fenced:
