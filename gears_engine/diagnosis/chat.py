@@ -21,6 +21,9 @@ from gears_engine.diagnosis.replies import Reply
 from gears_engine.diagnosis.rewriter import Question, RequestFailed, Rewriter, probe, require_counts, require_positive
 
 logger = logging.getLogger(__name__)
+
+_INSTANT_SECONDS = 0.2
+_USUAL_REPLY_SECONDS = 3.0
 T = TypeVar("T")
 
 _GLANCE_SECONDS = 5
@@ -75,9 +78,18 @@ class ChatDiagnoser(Rewriter):
         self._slots = asyncio.Semaphore(self._concurrency)
         self._connection = await asyncio.to_thread(Connection, self._endpoint, self._timeout)
         self.model = self.model or await self._only_model()
+        started = time.perf_counter()
         await self._check()
+        self.expected_seconds = self._expected_seconds(probe_seconds=time.perf_counter() - started)
         if not self._endpoint.is_loopback:
-            logger.info(f"Prompts and video frames leave this machine for diagnosis at {self._endpoint.url}")
+            logger.info(f"Prompts, images and video frames leave this machine for diagnosis at {self._endpoint.url}")
+
+    def _expected_seconds(self, probe_seconds: float) -> float:
+        """The probe's reply is one word, so all that it shows is whether a real model answers."""
+        if self._concurrency == 1:  # A question that was asked ahead would hold up one that is needed.
+            return 0
+        is_instant = self._endpoint.is_loopback and probe_seconds < _INSTANT_SECONDS
+        return probe_seconds if is_instant else _USUAL_REPLY_SECONDS
 
     async def close(self) -> None:
         connection = self._connection

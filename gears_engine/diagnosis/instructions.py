@@ -19,10 +19,16 @@ _STAGES: dict[Focus, str] = {
     ),
 }
 
+_FRAMES = "The {count} images are evenly spaced frames, first to last, of a clip made by a text-to-video model."
+_IMAGE_AND_FRAMES = (
+    "The first image is the picture that a clip had to start from. The other {count} are evenly spaced frames, first "
+    "to last, of the clip that an image-to-video model made from it. That picture cannot change, so nothing that you "
+    "write may contradict it, and drifting away from it is a fault."
+)
+
 # The case and the question come last: with the rules there, small models carry on reciting them.
 _TEMPLATE = """\
-The {count} images are evenly spaced frames, first to last, of a clip made by a text-to-video model. \
-The clip will be partly regenerated from a prompt that you write.
+{images} The clip will be partly regenerated from a prompt that you write.
 
 {stage}
 
@@ -52,13 +58,20 @@ Idea: {prompt}
 
 What is the detailed description? Answer with it alone, as one paragraph."""
 
+_EXPANSION_OF_IMAGE = """\
+The clip will start from the image above, and that cannot change. So take the look of the subjects, the surroundings \
+and the style from the image, and choose only how things go on from there."""
+
 
 def instruction(case: Case) -> str:
-    return _TEMPLATE.format(count=len(case.keyframes), case=case, stage=_STAGES[case.focus])
+    opening = _FRAMES if case.image is None else _IMAGE_AND_FRAMES
+    images = opening.format(count=len(case.keyframes))
+    return _TEMPLATE.format(images=images, case=case, stage=_STAGES[case.focus])
 
 
-def expansion_instruction(prompt: str) -> str:
-    return _EXPANSION.format(prompt=prompt)
+def expansion_instruction(prompt: str, has_image: bool = False) -> str:
+    text = _EXPANSION.format(prompt=prompt)
+    return f"{_EXPANSION_OF_IMAGE}\n\n{text}" if has_image else text
 
 
 def recites(text: str) -> bool:
@@ -71,4 +84,15 @@ def _runs(text: str, length: int = 8) -> set[tuple[str, ...]]:
     return {tuple(words[start : start + length]) for start in range(len(words) - length + 1)}
 
 
-_WORDING = _runs(" ".join([_TEMPLATE, _EXPANSION, *_STAGES.values()]))
+_WORDING = _runs(
+    " ".join(
+        [
+            _IMAGE_AND_FRAMES,
+            _FRAMES,
+            _TEMPLATE.removeprefix("{images}"),
+            _EXPANSION,
+            _EXPANSION_OF_IMAGE,
+            *_STAGES.values(),
+        ]
+    )
+)

@@ -15,7 +15,9 @@ from numbers import Real
 from typing import Any
 
 from gears_engine.core.arguments import optional_path_text, require
-from gears_engine.core.errors import EndpointError
+from gears_engine.core.bad_downloads import bad_download
+from gears_engine.core.errors import EndpointError, GearsError
+from gears_engine.core.files import read_json
 from gears_engine.diagnosis.replies import Reply
 from gears_engine.diagnosis.rewriter import Question, RequestFailed, Rewriter, require_positive
 
@@ -76,6 +78,7 @@ class LocalDiagnoser(Rewriter):
         self._timeout = timeout
         self._revision = ""
         self._asked = 0
+        self._turn = asyncio.Lock()
         self._child: asyncio.subprocess.Process | None = None
 
     @property
@@ -86,9 +89,30 @@ class LocalDiagnoser(Rewriter):
     def describe(self) -> dict[str, str]:
         return {"kind": "local", "model": self.model, "revision": self._revision, "device": self.device}
 
+    def fetch(self) -> float:
+        """Get its files and refuse plainly bad ones, ahead of `start`. Returns the device memory that it will take."""
+        from gears_engine.diagnosis.worker import FILES
+        from gears_engine.weights import hub
+
+        try:
+            snapshot = hub.fetch(self.model, FILES)
+            read_json(snapshot.folder / "config.json")
+            fault = bad_download(snapshot.folder)
+            if fault:
+                raise fault
+        except GearsError as error:
+            raise self._error(f"did not load: {error}") from error
+        self._revision = snapshot.revision or ""
+        weight_bytes = sum(file.stat().st_size for file in snapshot.folder.glob("*.safetensors"))
+        return 0 if self.device == "cpu" else weight_bytes + _WORKING_BYTES
+
     async def start(self) -> None:
         logger.info(f"Loading {self.model} on {self.device} for diagnosis")
         self._turn = asyncio.Lock()
+        async with self._turn:  # A question that comes meanwhile waits.
+            await self._start_child()
+
+    async def _start_child(self) -> None:
         command = [sys.executable, "-P", *_WORKER, self.model, self.device]
         self._child = await asyncio.create_subprocess_exec(
             *command,
@@ -112,12 +136,12 @@ class LocalDiagnoser(Rewriter):
             await child.communicate(b"")
 
     async def _ask(self, question: Question) -> Reply:
-        child = self._child
-        if child is None:
-            raise RuntimeError("the diagnoser is not started")
-        assert child.stdin
         # One at a time, so that a reply depends on its seed and never on its neighbours.
         async with self._turn:
+            child = self._child
+            if child is None:
+                raise RuntimeError("the diagnoser is not started")
+            assert child.stdin
             self._asked += 1
             if child.returncode is None:
                 request = {"id": self._asked, "question": asdict(question)}

@@ -12,6 +12,7 @@ import numpy as np
 
 from gears_engine.core.arguments import require
 from gears_engine.core.errors import EndpointError, InputError
+from gears_engine.core.pictures import Picture
 from gears_engine.core.types import Case, Diagnoser, Diagnosis, Frames
 from gears_engine.core.video import to_jpeg
 from gears_engine.diagnosis.instructions import expansion_instruction, instruction
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 TEMPERATURE = 0.7
 _FAILURES_IN_A_ROW = 8
 _CASES_BEFORE_WARNING = 8
+_LONGEST_IMAGE_SIDE = 832
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,20 @@ class RequestFailed(Exception):
 
 
 def data_urls(frames: Frames) -> list[str]:
-    return ["data:image/jpeg;base64," + base64.b64encode(to_jpeg(frame)).decode() for frame in frames]
+    return [_data_url(to_jpeg(frame)) for frame in frames]
+
+
+def _data_url(jpeg: bytes) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
+
+
+def _images_of(case: Case) -> list[str]:
+    """A given first frame comes first, and is no larger than the keyframes."""
+    keyframes = data_urls(case.keyframes)
+    if case.image is None:
+        return keyframes
+    _, height, width, _ = case.keyframes.shape
+    return [_data_url(case.image.jpeg(longest_side=max(height, width))), *keyframes]
 
 
 def probe() -> Question:
@@ -82,12 +97,18 @@ class Rewriter(Diagnoser):
         return f"{type(self).__name__}({self.describe()})"
 
     async def diagnose(self, case: Case) -> Diagnosis:
-        images = await asyncio.to_thread(data_urls, case.keyframes)
+        images = await asyncio.to_thread(_images_of, case)
         question = Question(instruction(case), images, case.seed, self._max_tokens)
         return await self._rewrite(question, prompts=[case.original_prompt, case.prompt])
 
     async def expand(self, prompt: str, seed: int) -> Diagnosis:
         question = Question(expansion_instruction(prompt), images=[], seed=seed, max_tokens=self._max_tokens)
+        return await self._rewrite(question, prompts=[prompt])
+
+    async def expand_with_image(self, prompt: str, seed: int, image: Picture) -> Diagnosis:
+        jpeg = await asyncio.to_thread(image.jpeg, _LONGEST_IMAGE_SIDE)
+        text = expansion_instruction(prompt, has_image=True)
+        question = Question(text, images=[_data_url(jpeg)], seed=seed, max_tokens=self._max_tokens)
         return await self._rewrite(question, prompts=[prompt])
 
     def _reveals_secret(self, text: str, prompts: Sequence[str]) -> bool:
