@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from gears_engine.cli import options
-from gears_engine.cli.shell import explain
 from gears_engine.cluster import require_ray
+from gears_engine.core.errors import explain
+from gears_engine.core.pictures import Picture
 from gears_engine.core.settings import Settings
 from gears_engine.core.types import Diagnoser
 from gears_engine.core.video import write_mp4
@@ -68,8 +69,17 @@ def examine(arguments: argparse.Namespace) -> list[Exception]:
     with findings.check("configuration") as line:
         spec = describe(choices.model)
         line.text = spec.source
-    if spec is not None:
-        _examine_run(choices, spec, options.settings_for(spec, arguments), findings)
+    if spec is None:
+        return findings.problems
+    settings = options.settings_for(spec, arguments)
+    if arguments.image is not None:
+        with findings.check("image") as line:
+            spec.require_image_fits(True)
+            picture = Picture.of(arguments.image)
+            if arguments.size is None:
+                settings = settings.changed(size=spec.size_for_image(picture.width, picture.height, settings.size))
+            line.text = f"{picture.width}x{picture.height}, for a video of {options.shown('size', settings.size)}"
+    _examine_run(choices, spec, settings, findings)
     return findings.problems
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from gears_engine import rewards
 from gears_engine.core.errors import InputError
 from gears_engine.core.settings import SAVINGS, SPEEDS, TURBO, Settings, all_options, at_speed
 from gears_engine.core.tuning import Tuning
@@ -24,11 +25,18 @@ def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> No
     parser.add_argument("--model", default=model, help=f"{names}, a folder or a hub id ({model})")
 
     search = parser.add_argument_group("search", "Defaults are Wan's. --dry-run shows those of another model.")
-    savings = parser.add_argument_group("skipping work", "These go with any --speed. 0 turns one off.")
+    savings = parser.add_argument_group("skipping work", "These go with any --speed. 0 or --no-... turns one off.")
     # Each flag is None unless it is given, so that the model's own default applies.
     for option in all_options():
         flag = _flag(option.name)
-        if option.name in SAVINGS:
+        if option.name == "set":
+            search.add_argument(flag, action="append", metavar="NAME=VALUE", help=option.summary)
+        elif option.name == "grow_at":
+            savings.add_argument(flag, help=option.summary)
+        elif option.name in SAVINGS and option.default is False:
+            summary = f"{option.summary} (in turbo, if it suits the model)"
+            savings.add_argument(flag, action=argparse.BooleanOptionalAction, help=summary)
+        elif option.name in SAVINGS:
             savings.add_argument(flag, help=f"{option.summary} ({TURBO[option.name]} in turbo, else 0)")
         elif option.default is True:
             search.add_argument(
@@ -44,6 +52,12 @@ def add_settings(parser: argparse.ArgumentParser, model: str = "wan-1.3b") -> No
             search.add_argument(flag, help=option.summary)
         else:
             search.add_argument(flag, help=f"{option.summary} ({shown(option.name, option.default)})")
+
+
+def add_image(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--image", metavar="FILE", help="the first frame, for prompts without their own; it sets the shape of the video"
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +86,7 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     )
     add_device(parser)
     group = parser.add_argument_group("reward and diagnosis")
-    group.add_argument("--reward", metavar="SOURCE", help="a VideoAlign folder or hub id, or mini")
+    group.add_argument("--reward", action="append", metavar="SOURCE[:WEIGHT]", help=rewards.HELP)
     group.add_argument("--reward-template", metavar="FILE", help="VideoAlign's prompt template, for offline use")
     group.add_argument("--mllm-url", metavar="URL", help="an OpenAI-compatible server; its key is OPENAI_API_KEY")
     group.add_argument("--mllm-model", metavar="NAME", help="the model on that server or, without one, on this machine")
@@ -110,7 +124,7 @@ def settings_for(spec: ModelSpec, arguments: argparse.Namespace) -> Settings:
     """The settings that an engine opened with these flags would have."""
     from gears_engine.search.planning import fitted
 
-    changes = at_speed(arguments.speed, settings_from(arguments))
+    changes = at_speed(arguments.speed, settings_from(arguments), spec.defaults)
     return fitted(spec.settings(**changes))
 
 
@@ -166,6 +180,8 @@ def as_flags(arguments: argparse.Namespace) -> list[str]:
             flags.append(_flag(name))
         elif value is False:
             flags.append(_flag(f"no_{name}"))
+        elif isinstance(value, list):
+            flags += [f"{_flag(name)}={entry}" for entry in value]
         elif value is not None:
             flags.append(f"{_flag(name)}={value}")
     return flags
@@ -176,6 +192,8 @@ def shown(name: str, value: Any) -> str:
     if isinstance(value, tuple):
         separator = "x" if name == "size" else ","
         return separator.join(shown(name, part) for part in value)
+    if isinstance(value, dict):
+        return " ".join(f"{key}={entry!r}" for key, entry in value.items())
     if isinstance(value, float):
         return f"{value:g}"
     return str(value)

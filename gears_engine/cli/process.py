@@ -1,17 +1,31 @@
 """Makes the process end promptly, whatever its threads are doing. Only for a command that owns its process."""
 
 import atexit
+import gc
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import NoReturn
+
+from gears_engine.core import plugins
 
 _STOP_SECONDS = 8
 """How long a command has to stop by itself after a signal."""
+
+
+@dataclass
+class _Process:
+    is_owned: bool = False
+    skips_teardown: bool = False
+
+
+_THIS = _Process()
 
 
 def take_over(status_after_signal: int) -> None:
@@ -22,6 +36,7 @@ def take_over(status_after_signal: int) -> None:
     """
     from tqdm import tqdm
 
+    _THIS.is_owned = True
     tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which `os._exit` would leak.
 
     reader, writer = socket.socketpair()
@@ -34,6 +49,32 @@ def take_over(status_after_signal: int) -> None:
         daemon=True,
     )
     watcher.start()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the collector from walking through the libraries' objects, which takes a fifth of their import."""
+    if not _THIS.is_owned:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def skip_teardown() -> None:
+    """Let a command that has succeeded end with `exit_now` too. Python takes seconds to take torch apart.
+
+    Not so after a user's own code has run, whose files and threads may count on the usual exit.
+    """
+    _THIS.skips_teardown = not plugins.is_any_loaded()
+
+
+def skips_teardown() -> bool:
+    return _THIS.skips_teardown
 
 
 def exit_now(status: int) -> NoReturn:

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from gears_engine.cli import process
-from gears_engine.core.errors import GearsError, InputError
-from gears_engine.core.stages import stage
+from gears_engine.core.errors import InputError, explain
+from gears_engine.core.stages import is_for_the_terminal, stage, terminal_level
 
 FAILED = 1
 BAD_INPUT = 2
@@ -25,12 +25,6 @@ def say(message: str) -> None:
     from tqdm import tqdm
 
     tqdm.write(message, file=sys.stderr)
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, GearsError | OSError):
-        return str(error)
-    return f"{type(error).__name__}: {error} (set GEARS_TRACEBACK=1 to see where)"
 
 
 class _Messages(logging.Handler):
@@ -70,7 +64,9 @@ def run(parser: argparse.ArgumentParser, package: ModuleType, argv: Sequence[str
             process.take_over(status_after_signal=INTERRUPTED)
         try:
             with stage("the whole command"):
-                return commands[arguments.command].run(arguments) or 0
+                status = commands[arguments.command].run(arguments) or 0
+            if not process.skips_teardown():
+                return status
         except KeyboardInterrupt:
             say(f"{parser.prog}: stopped")
             status = INTERRUPTED
@@ -103,7 +99,8 @@ def _add_commands(parser: argparse.ArgumentParser, package: ModuleType) -> dict[
 def _showing_log_messages() -> Iterator[None]:
     logger = logging.getLogger("gears_engine")
     handler = _Messages()
-    logger.setLevel(logging.DEBUG if os.environ.get("GEARS_DEBUG") else logging.INFO)
+    handler.addFilter(is_for_the_terminal)
+    logger.setLevel(terminal_level())
     logger.addHandler(handler)
     try:
         yield

@@ -2,26 +2,35 @@
 
 import math
 import sys
+import time
+from collections import Counter
 
 from tqdm import tqdm
 
-from gears_engine.cli.shell import explain, say
+from gears_engine.cli.shell import say
+from gears_engine.core.errors import explain
 from gears_engine.core.estimate import Estimate, in_words
 from gears_engine.core.items import Item
 from gears_engine.runs.folder import Plan
 from gears_engine.runs.layout import FAILURES, RESULTS, Record
+from gears_engine.runs.packing import item_record
+from gears_engine.runs.runner import Observer
 from gears_engine.runs.status import Status
 from gears_engine.runs.summary import Summary
 from gears_engine.search.planning import PlannedCost
 
 _LAYOUT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed} elapsed, {remaining} left]"
 _NAME_CHARACTERS_SHOWN = 80
+_COSTS = ("nfe", "flops", "decodes", "mllm_calls", "mllm_input_tokens", "mllm_output_tokens", "device_seconds")
 
 
-class Tally:
+class Tally(Observer):
     def __init__(self, plan: Plan, cost: PlannedCost) -> None:
         self.done = 0
-        self.failed = 0
+        self.failures: list[Record] = []
+        self._cut_short = 0
+        self._spent: Counter[str] = Counter()
+        self._started_at = time.perf_counter()
         self._wanted = len(plan.to_make)
         self._statuses = plan.statuses
         self._cost = cost
@@ -29,7 +38,7 @@ class Tally:
         self._bar: tqdm | None = None
 
     @property
-    def started(self) -> bool:
+    def has_begun(self) -> bool:
         return self._bar is not None
 
     def announce(self) -> None:
@@ -71,15 +80,17 @@ class Tally:
         room = self._bar.total - self._bar.n
         self._bar.update(min(passes, room))
 
-    def add(self, record: Record) -> None:
+    def committed(self, item: Item, record: Record) -> None:
         self.done += 1
+        self._cut_short += bool(record.get("cut_short"))
+        self._spent.update({name: record.get(name) or 0 for name in _COSTS})
         if self._bar is not None:
             self._bar.set_description_str(self._videos_done(), refresh=False)
             if self._cost.is_estimate:
                 self._bar.update()
 
-    def fail(self, item: Item, error: Exception) -> None:
-        self.failed += 1
+    def failed(self, item: Item, error: Exception) -> None:
+        self.failures.append({**item_record(item), "reason": explain(error)})
         name = (item.id or item.prompt)[:_NAME_CHARACTERS_SHOWN]
         say(f"Failed: {name!r} with seed {item.seed}: {explain(error)}")
 
@@ -87,16 +98,36 @@ class Tally:
         if self._bar is not None:
             self._bar.close()
         counts = (
-            f"{self.done} done, {self._statuses[Status.DONE]} done earlier, {self.failed} failed, "
+            f"{self.done} done, {self._statuses[Status.DONE]} done earlier, {len(self.failures)} failed, "
             f"{summary.fallbacks.total()} fallbacks"
         )
         stages = ", ".join(f"{count} in {stage}" for stage, count in sorted(summary.fallbacks.items()))
         sentences = [f"{counts} ({stages})." if stages else f"{counts}."]
-        left = self._wanted - self.done - self.failed
-        if left:
-            sentences.append(f"{left} not done: run the same command to go on.")
+        if self._cut_short:
+            sentences.append(f"The time limit cut {_counted(self._cut_short, 'item')} short.")
+        if self._left:
+            sentences.append(f"{self._left} not done: run the same command to go on.")
         sentences += _remarks(summary)
         say(" ".join(sentences))
+
+    def as_dict(self, summary: Summary) -> Record:
+        """What `close` says, and what the items that this command made have cost."""
+        return {
+            "done": self.done,
+            "done_earlier": self._statuses[Status.DONE],
+            "failed": len(self.failures),
+            "not_done": self._left,
+            "cut_short": self._cut_short,
+            "seconds": round(time.perf_counter() - self._started_at, 3),
+            "cost": {name: round(self._spent[name], 3) for name in _COSTS},
+            "failures": self.failures,
+            "fallbacks": dict(summary.fallbacks),
+            "mllm_mostly_failed": summary.mllm_mostly_failed,
+        }
+
+    @property
+    def _left(self) -> int:
+        return self._wanted - self.done - len(self.failures)
 
     def _videos_done(self) -> str:
         return f"{self.done}/{self._wanted} videos"

@@ -4,17 +4,19 @@ import logging
 import math
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from gears_engine.cluster.worker import Ended, Entry, News, Ready, Worker
+from gears_engine import rewards
+from gears_engine.cluster.worker import Ended, Entry, Job, News, Ready, Worker
+from gears_engine.core import plugins
 from gears_engine.core.errors import DeviceError, EndpointError, GearsError, InputError, SearchError
 from gears_engine.core.estimate import Estimate
 from gears_engine.core.items import Item
 from gears_engine.core.signals import uninterrupted
 from gears_engine.runs.folder import RunFolder
-from gears_engine.runs.layout import Record
+from gears_engine.runs.layout import Record, item_name
 from gears_engine.runs.packing import Packed
 
 log = logging.getLogger(__name__)
@@ -28,9 +30,9 @@ class Progress(Protocol):
 
     def advance(self, passes: int) -> None: ...
 
-    def add(self, record: Record) -> None: ...
+    def committed(self, item: Item, record: Record) -> None: ...
 
-    def fail(self, item: Item, error: Exception) -> None: ...
+    def failed(self, item: Item, error: Exception) -> None: ...
 
 
 @dataclass(eq=False)
@@ -58,6 +60,7 @@ class Dispatcher:
 
         self._folder = folder
         self._options = options
+        self._code = plugins.shipments(_plugin_references(options))
         self._progress = progress
         self._waiting = deque(items)
         self._unfinished = len(self._waiting)
@@ -86,14 +89,26 @@ class Dispatcher:
 
     def _open(self, seat: _Seat) -> None:
         seat.actor = self._actor_class.remote()
-        call = seat.actor.open.remote(self._options, str(Path.cwd()))
+        call = seat.actor.open.remote(self._options, str(Path.cwd()), self._code)
         self._calls[call] = seat
 
     def _exchange(self, seat: _Seat) -> None:
         """Hand the worker what it has room for, and ask for its news."""
-        jobs = [(item, self._folder.journal(item).entries) for item in self._take(seat)]
+        jobs: list[Job] = []
+        for item in self._take(seat):
+            try:
+                jobs.append(self._job(item))
+            except InputError as error:  # Its image has gone since it was checked.
+                seat.items.remove(item)
+                self._end(item, error, seat)
         call = seat.actor.exchange.remote(jobs)
         self._calls[call] = seat
+
+    def _job(self, item: Item) -> Job:
+        """An image travels with its item, since the worker's node need not have the file."""
+        kept = self._folder.keep_image(item).image
+        image = kept.in_memory() if kept else None
+        return Job(item_name(item), replace(item, image=image), dict(self._folder.journal(item).entries))
 
     def _collect(self, call: Any) -> None:
         import ray
@@ -125,15 +140,17 @@ class Dispatcher:
         self._progress.advance(news.passes)
         # Every event is handled, also after an error, so that no finished work is lost.
         fatal_errors: list[GearsError] = []
+        items = {item_name(item): item for item in seat.items}
         for event in news.events:
             match event:
                 case str():
                     log.info("Worker %d: %s", seat.number, event)
-                case Entry(item, key, data):
-                    self._folder.keep(item, key, data)
+                case Entry(name, key, data):
+                    self._folder.keep(items[name], key, data)
                 case Ended(_, DeviceError() | EndpointError() as error):
                     fatal_errors.append(error)
-                case Ended(item, outcome):
+                case Ended(name, outcome):
+                    item = items[name]
                     seat.items.remove(item)
                     seat.losses = 0
                     self._end(item, outcome, seat)
@@ -149,10 +166,10 @@ class Dispatcher:
         self._unfinished -= 1
         with uninterrupted():
             if isinstance(outcome, Packed):
-                self._progress.add(self._folder.add(outcome, seat.environment))
+                self._progress.committed(item, self._folder.add(outcome, seat.environment))
             else:
                 self._folder.fail(item, outcome)
-                self._progress.fail(item, outcome)
+                self._progress.failed(item, outcome)
 
     def _take(self, seat: _Seat) -> list[Item]:
         """Fill the worker's window, but near the end only with its share."""
@@ -199,3 +216,10 @@ class Dispatcher:
         self._waiting.extendleft(reversed(seat.items))
         seat.actor = None
         seat.items = []
+
+
+def _plugin_references(options: dict[str, Any]) -> list[str]:
+    references = rewards.plugin_references(options.get("reward"))
+    if plugins.is_reference(options.get("method")):
+        references.append(options["method"])
+    return references

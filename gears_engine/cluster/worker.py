@@ -9,11 +9,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gears_engine.core.errors import GearsError, SearchError
+from gears_engine.core import plugins
+from gears_engine.core.errors import GearsError, InputError, SearchError
 from gears_engine.core.estimate import Estimate
 from gears_engine.core.items import Item
 from gears_engine.core.journal import Journal
 from gears_engine.core.result import Result
+from gears_engine.core.stages import is_for_the_terminal, terminal_level
 from gears_engine.core.work import Event
 from gears_engine.runs.layout import Record
 from gears_engine.runs.packing import Packed, pack
@@ -27,14 +29,22 @@ class Ready(NamedTuple):
     estimate: Estimate
 
 
-class Entry(NamedTuple):
+class Job(NamedTuple):
+    name: str
+    """The item's. News carries only this, so that an image does not travel back with each entry."""
     item: Item
+    entries: dict[str, bytes]
+    """Those of its journal."""
+
+
+class Entry(NamedTuple):
+    name: str
     key: str
     data: bytes
 
 
 class Ended(NamedTuple):
-    item: Item
+    name: str
     outcome: Packed | GearsError
 
 
@@ -47,18 +57,14 @@ class News(NamedTuple):
 class _Finished(NamedTuple):
     """A search whose result is not packed yet. That is slow, so it is kept off the engine's own threads."""
 
-    item: Item
+    name: str
     future: Future[Result]
-
-
-Job = tuple[Item, dict[str, bytes]]
-"""An item and the entries of its journal."""
 
 
 class Worker(logging.Handler):
     """Errors are returned and not raised, because Ray would log them and wrap them in a traceback."""
 
-    def open(self, options: dict[str, Any], folder: str) -> Ready | GearsError:
+    def open(self, options: dict[str, Any], folder: str, code: list[plugins.Shipment]) -> Ready | GearsError:
         """`options` may hold a key. Ray stores an actor's environment and constructor arguments, but not a call's."""
         from gears_engine.engine import Engine
 
@@ -66,10 +72,12 @@ class Worker(logging.Handler):
         self._passes = 0
         self._reported_passes = 0
         logger = logging.getLogger("gears_engine")
-        logger.setLevel(logging.INFO)
+        logger.setLevel(terminal_level())
+        self.addFilter(is_for_the_terminal)
         logger.addHandler(self)
         with suppress(OSError):
             os.chdir(folder)
+        plugins.receive(code)
         try:
             self._engine = Engine.from_pretrained(**options)
         except Exception as error:
@@ -79,8 +87,8 @@ class Worker(logging.Handler):
 
     def exchange(self, jobs: list[Job]) -> News:
         """Start `jobs`, and return what has happened as soon as anything has."""
-        for item, entries in jobs:
-            self._start(item, entries)
+        for job in jobs:
+            self._start(job)
         events = self._wait_for_events()
 
         passes = self._passes  # Read once, because the engine's thread goes on counting.
@@ -96,10 +104,15 @@ class Worker(logging.Handler):
     def _count(self, event: Event) -> None:
         self._passes += event.passes
 
-    def _start(self, item: Item, entries: dict[str, bytes]) -> None:
-        journal = Journal(entries, lambda key, data: self._events.put(Entry(item, key, data)))
-        future = self._engine.submit(item, journal=journal)
-        future.add_done_callback(lambda done: self._events.put(_Finished(item, done)))
+    def _start(self, job: Job) -> None:
+        name = job.name
+        journal = Journal(job.entries, lambda key, data: self._events.put(Entry(name, key, data)))
+        try:
+            future = self._engine.submit(job.item, journal=journal)
+        except InputError as error:
+            future = Future()
+            future.set_exception(error)
+        future.add_done_callback(lambda done: self._events.put(_Finished(name, done)))
 
     def _wait_for_events(self) -> list[Entry | _Finished | str]:
         try:
@@ -112,9 +125,9 @@ class Worker(logging.Handler):
 
 def _ended(search: _Finished) -> Ended:
     try:
-        return Ended(search.item, pack(search.future.result()))
+        return Ended(search.name, pack(search.future.result()))
     except Exception as error:
-        return Ended(search.item, _portable(error))
+        return Ended(search.name, _portable(error))
 
 
 def _portable(error: Exception) -> GearsError:

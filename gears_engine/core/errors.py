@@ -40,6 +40,13 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def explain(error: BaseException) -> str:
+    """An error as a user is told of it. One that nobody foresaw needs its type to make sense."""
+    if isinstance(error, GearsError | OSError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (set GEARS_TRACEBACK=1 to see where)"
+
+
 def explained(error: BaseException, culprit: str, kind: type[GearsError] = SearchError) -> GearsError:
     """An error of our own `kind` that says what `culprit` raised, and has that as its cause."""
     name = type(error).__name__

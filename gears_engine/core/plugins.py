@@ -69,6 +69,10 @@ def load_plugin(reference: str, role: str) -> Plugin:
     return Plugin(value, label=label_of(reference), fingerprint=code.fingerprint)
 
 
+def is_any_loaded() -> bool:
+    return bool(_LOADED)
+
+
 def label_of(reference: str) -> str:
     """`Plugin.label`, without loading anything. Text that is no reference stays as it is."""
     return Path(reference).name if is_reference(reference) else reference

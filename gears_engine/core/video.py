@@ -13,12 +13,13 @@ from gears_engine.core.errors import InputError
 from gears_engine.core.types import Frames
 
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike.
+ENCODER_THREADS = 4
 _X264 = {
     "profile": "high",
     "preset": "fast",
     "crf": "16",
     # The bytes depend on the thread count and on some SIMD paths, so neither is left to the machine.
-    "x264-params": "threads=4:sliced-threads=0:cpu-independent=1",
+    "x264-params": f"threads={ENCODER_THREADS}:sliced-threads=0:cpu-independent=1",
 }
 _VP9 = {"crf": "18", "b": "0", "cpu-used": "4"}
 _ENCODER_OPTIONS = {"libx264": _X264, "libvpx-vp9": _VP9}

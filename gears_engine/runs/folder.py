@@ -7,8 +7,9 @@ import functools
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,15 +18,28 @@ from gears_engine.core.files import PARTIAL_PATTERN
 from gears_engine.core.items import Item
 from gears_engine.core.journal import Journal
 from gears_engine.core.result import Result
-from gears_engine.runs import notes, replacements, results
+from gears_engine.runs import images, notes, replacements, results
 from gears_engine.runs.admission import admit, admit_alone, refuse_foreign_folder
 from gears_engine.runs.identity import Identity
 from gears_engine.runs.journal_store import JournalStore
-from gears_engine.runs.layout import CANDIDATES, FAILURES, LOCKS, STATE, VIDEOS, Record, item_name, name_of
+from gears_engine.runs.layout import (
+    CANDIDATES,
+    FAILURES,
+    IMAGES,
+    LATENTS,
+    LOCKS,
+    STATE,
+    VIDEOS,
+    Record,
+    image_digest,
+    is_item_name,
+    item_name,
+    name_of,
+)
 from gears_engine.runs.locks import Shard, WriterLock
 from gears_engine.runs.manifest import find_manifest, identity_of, new_manifest, read_manifest, write_manifest
 from gears_engine.runs.packing import Packed, pack
-from gears_engine.runs.status import Outcome, Status, mostly_failed, status_of
+from gears_engine.runs.status import Outcome, Status, statuses_of
 from gears_engine.runs.summary import Summary, summarise
 from gears_engine.runs.videos import Videos
 
@@ -47,6 +61,8 @@ class RunFolder:
         self._journals = JournalStore(path)
         self._environment = 0
         self._outcomes: dict[str, Outcome] = {}
+        self._images: dict[str, str] = {}
+        """The digest of the first frame of each item that has one, finished or not."""
         self._made: set[str] = set()
         """The items that this command has made."""
         self._unasked: set[str] = set()
@@ -69,16 +85,13 @@ class RunFolder:
         asked = {item_name(item): item for item in items}
         failed = notes.failed_names(self.path)
         self._unasked = (self._outcomes.keys() | failed) - asked.keys()
-        mllm_mostly_failed = mostly_failed(self._own_outcomes().values())
+        statuses = statuses_of(filter(self._shard.owns, asked), self._own_outcomes(), self._videos, failed)
 
-        statuses: dict[str, Status] = {}
-        for name, item in asked.items():
-            if not self._shard.owns(name):
-                continue
+        for name, status in statuses.items():
+            item = asked[name]
             outcome = self._outcomes.get(name)
-            statuses[name] = status_of(
-                outcome, self._videos, has_failed=name in failed, mllm_mostly_failed=mllm_mostly_failed
-            )
+            if status is Status.DONE:
+                self.keep_image(item)  # In case its copy was deleted.
             # An edit to a row's other columns needs no new video.
             if outcome and item.columns and item.columns != outcome.columns:
                 self._new_columns[name] = dict(item.columns)
@@ -93,6 +106,10 @@ class RunFolder:
         if not to_make:
             self._accept_plan()
         return Plan(to_make, Counter(statuses.values()))
+
+    def require_admission(self, environment: Record) -> None:
+        """Refuse an engine that has other models than made the folder, as far as it can say yet. Writes nothing."""
+        admit(self.path, read_manifest(self.path), self._identity.as_loaded(json.loads(json.dumps(environment))))
 
     def begin(self, environment: Record) -> int:
         """Note what the coming items run on, and return its position in the manifest's `environments`.
@@ -109,6 +126,19 @@ class RunFolder:
         self._accept_plan()
         self._environment = environments.index(environment)
         return self._environment
+
+    def expect(self, item: Item) -> None:
+        """Note that an item is on its way, so that removing another does not take their shared image."""
+        if item.image is not None:
+            self._images[item_name(item)] = item.image.digest
+
+    def keep_image(self, item: Item) -> Item:
+        """Copy the item's first frame into the folder, and return the item with that copy."""
+        if item.image is None:
+            return item
+        self.expect(item)
+        with self._writing():
+            return replace(item, image=images.keep(self.path, item.image))
 
     def add(self, result: Result | Packed, environment: int | None = None) -> Record:
         """Commit an item, made in `environment` or else in the one begun last."""
@@ -131,6 +161,21 @@ class RunFolder:
             notes.write_failure(self.path, item, reason or str(error))
             if not isinstance(error, DeviceMemoryError):
                 self._journals.remove(item_name(item))
+
+    def remove(self, names: Collection[str]) -> None:
+        """Delete all that the folder has of these items. After a kill, doing it again finishes the work."""
+        for name in names:
+            if not is_item_name(name):  # It becomes part of paths.
+                raise InputError(f"{name!r} is not the name of an item")
+        with self._writing():
+            for name, failure in notes.read_failures(self.path).items():
+                self._note_image(name, image_digest(failure))
+            # The lines go first, so that no record is left without its video.
+            if any(name in self._outcomes for name in names):
+                with self._lock.turn:
+                    results.rewrite(self.path, {}, without=names)
+            for name in names:
+                self._remove_files(name)
 
     def journal(self, item: Item) -> Journal:
         return Journal(self._journals.read(item_name(item)), functools.partial(self.keep, item))
@@ -197,6 +242,22 @@ class RunFolder:
             name = name_of(record)
             self._has_replaced_lines |= name in self._outcomes
             self._outcomes[name] = Outcome.of(record)
+            self._note_image(name, image_digest(record))
+
+    def _note_image(self, name: str, digest: str | None) -> None:
+        if digest:
+            self._images[name] = digest
+
+    def _remove_files(self, name: str) -> None:
+        self._outcomes.pop(name, None)
+        self._made.discard(name)
+        self._videos.remove_item(name)
+        self._journals.remove(name)
+        replacements.remove(self.path, name)
+        notes.remove_failure(self.path, name)
+        digest = self._images.pop(name, None)
+        if digest and digest not in self._images.values():
+            images.remove(self.path, digest)
 
     def _own_outcomes(self) -> dict[str, Outcome]:
         if self._shard.total == 1:
@@ -246,8 +307,8 @@ class RunFolder:
             notes.remove_failure(self.path, name)
 
     def _remove_partial_files(self) -> None:
-        for place in ("", f"{VIDEOS}/", f"{CANDIDATES}/*/", f"{FAILURES}/", f"{STATE}/"):
-            for partial in self.path.glob(place + PARTIAL_PATTERN):
+        for place in (".", VIDEOS, f"{CANDIDATES}/*", f"{LATENTS}/*", IMAGES, FAILURES, STATE):
+            for partial in self.path.glob(f"{place}/{PARTIAL_PATTERN}"):
                 partial.unlink()
 
     @contextmanager

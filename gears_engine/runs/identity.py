@@ -1,7 +1,7 @@
 """What made a run: the one definition of what must stay the same for a folder's videos to belong together.
 
-That is the settings which the method reads, and four sources: the model, the reward, its template and the MLLM. The
-device, the kernels, the libraries and a server's address may change.
+That is the settings which the method reads, and the sources: the model, the reward, its template, the MLLM, and the
+code of a user's own method. The device, the kernels, the libraries and a server's address may change.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from gears_engine import rewards
+from gears_engine.core import plugins
 from gears_engine.core.settings import Settings
 from gears_engine.models.catalog import NAMED
 from gears_engine.models.families import layout_of
@@ -30,6 +31,10 @@ from gears_engine.weights.fingerprint import (
 MLLM = "mllm_model"
 _PARTS = ("model", "reward", "reward_template", MLLM)
 """Each is also the setting that names the source."""
+_SOURCES = (*_PARTS, "method")
+"""A method is a source only if it is the user's own."""
+_SIZE_FOLLOWS_IMAGE = "size_follows_image"
+"""A setting that a folder takes from the first command that brings it an image."""
 _MLLM_SETTINGS = (MLLM, "mllm_server")
 
 
@@ -95,9 +100,13 @@ class Identity:
         return changes
 
     def completed_by(self, other: Identity) -> Identity:
-        """With what only `other` knows of the sources."""
-        parts = [part for part in _PARTS if part in self.sources or part in other.sources]
-        return replace(self, sources={part: self.source(part).completed_by(other.source(part)) for part in parts})
+        """With what only `other` knows."""
+        parts = [part for part in _SOURCES if part in self.sources or part in other.sources]
+        sources = {part: self.source(part).completed_by(other.source(part)) for part in parts}
+        settings = dict(self.settings)
+        if _SIZE_FOLLOWS_IMAGE in other.settings:
+            settings.setdefault(_SIZE_FOLLOWS_IMAGE, other.settings[_SIZE_FOLLOWS_IMAGE])
+        return replace(self, settings=settings, sources=sources)
 
     def with_mllm_of(self, other: Identity) -> Identity:
         mllm_settings = {name: other.settings[name] for name in _MLLM_SETTINGS if name in other.settings}
@@ -118,6 +127,7 @@ class Identity:
 
     def _changed_settings(self, earlier: Identity) -> list[str]:
         before = self.defaults | earlier.settings
+        before.setdefault(_SIZE_FOLLOWS_IMAGE, self.settings.get(_SIZE_FOLLOWS_IMAGE))
         names = [name for name in self.settings if name not in _PARTS]
         if before.get("method") != self.settings.get("method"):
             names = ["method"]  # Another method's settings differ as a matter of course.
@@ -134,12 +144,13 @@ def identify(
     speed: str,
     loras: Sequence[str],
     transformer: identities.Entries,
-    reward: str | None,
+    reward: rewards.RewardChoice | None,
     reward_template: str | None,
     mllm_model: str | None,
     mllm_server: bool,
+    size_follows_image: bool | None = None,
 ) -> Identity:
-    """All that can be known before anything is downloaded or loaded."""
+    """All that can be known before anything is downloaded or loaded. `size_follows_image` is None without images."""
     from gears_engine.search import settings_read
 
     recorded = {
@@ -148,24 +159,33 @@ def identify(
         "lora": identities.lora_identities(spec, loras) or None,
         "transformer": identities.transformer_identity(spec, transformer),
         **settings_read(settings),
+        "method": plugins.label_of(settings.method),
         "fps": spec.fps,
-        "reward": reward if rewards.is_built_in(reward) else _absolute(reward),
+        "reward": rewards.recorded_name(reward),
         "reward_template": _absolute(reward_template),
         MLLM: mllm_model if mllm_server else _absolute(mllm_model),
         "mllm_server": mllm_server,
     }
-    sources = named_sources(recorded)
+    if size_follows_image is not None:
+        recorded[_SIZE_FOLLOWS_IMAGE] = size_follows_image
     replaced = identities.fine_tune_paths(spec, transformer)
     on_disk = {
         "model": _located("model", spec.source, read_model=partial(stored_fingerprint, spec, replaced=replaced)),
-        "reward": _located("reward", recorded["reward"]),
+        "reward": Source(**rewards.identity_on_disk(reward)),
         "reward_template": _located("reward_template", recorded["reward_template"]),
         MLLM: _located(MLLM, None if mllm_server else recorded[MLLM]),
     }
+    sources = {part: source.completed_by(on_disk[part]) for part, source in named_sources(recorded).items()}
+    if plugins.is_reference(settings.method):
+        method = plugins.load_plugin(settings.method, "method")
+        sources["method"] = Source(method.label, fingerprint=method.fingerprint)
+    defaults = {**spec.defaults.as_dict(), "fps": spec.fps}
+    if settings.set is None:  # A method's keyword defaults applied before runs recorded them, too.
+        defaults["set"] = recorded.get("set")
     return Identity(
         settings=_as_json(recorded),
-        sources={part: source.completed_by(on_disk[part]) for part, source in sources.items()},
-        defaults=_as_json({**spec.defaults.as_dict(), "fps": spec.fps}),
+        sources=sources,
+        defaults=_as_json(defaults),
         lora_files=identities.lora_paths(loras),
     )
 

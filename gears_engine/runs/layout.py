@@ -13,11 +13,16 @@ RESULTS = "results.jsonl"
 REPORT = "report.html"
 VIDEOS = "videos"
 CANDIDATES = "candidates"
+LATENTS = "latents"
+IMAGES = "images"
 FAILURES = "failures"
 SET_ASIDE = "set-aside"
 JOURNAL = ".journal"
 LOCKS = ".locks"
 STATE = ".state"
+
+LATENT_PATH = rf"{LATENTS}/[\w-]+/[\w.-]+\.safetensors"
+"""A regular expression."""
 
 Record = dict[str, Any]
 
@@ -28,8 +33,10 @@ _WORD = re.compile("[a-z0-9]+")
 def item_name(item: Item) -> str:
     """A short file stem that is safe everywhere and differs between items, also on disks that ignore case."""
     assert item.seed is not None, "an item gets its seed before it gets a place in a folder"
-    identity = json.dumps([item.prompt, item.seed, item.id, item.negative_prompt])
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+    identity = [item.prompt, item.seed, item.id, item.negative_prompt]
+    if item.image is not None:
+        identity.append(item.image.digest)
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
     words = _WORD.findall((item.id or item.prompt).lower())
     label = "-".join(words)[:48].rstrip("-") or "video"
     return f"{label}-s{item.seed}-{digest}"
@@ -42,6 +49,12 @@ def is_item_name(name: str) -> bool:
 def name_of(record: Record) -> str:
     """The name of a record's item."""
     return record["video"].removeprefix(f"{VIDEOS}/").removesuffix(".mp4")
+
+
+def image_digest(record: Record) -> str | None:
+    """That of the first frame of a result's or a failure's item."""
+    image = record.get("image")
+    return image["digest"] if image else None
 
 
 def item_paths(folder: Path, suffix: str = "") -> dict[str, Path]:

@@ -48,7 +48,7 @@ def write_manifest(folder: Path, manifest: Record) -> None:
 
 def new_manifest(identity: Identity) -> Record:
     blank = {"format": FORMAT, "settings": {}, "sources": {}, "default_seed": None, "former_defaults": {}}
-    return with_identity({**blank, "environments": []}, identity)
+    return with_identity({**blank, "image_column": True, "environments": []}, identity)
 
 
 def identity_of(manifest: Record) -> Identity:
@@ -67,9 +67,19 @@ def with_identity(manifest: Record, identity: Identity) -> Record:
 def _migrated(manifest: Record) -> Record:
     if manifest["format"] == 1:
         manifest = _from_format_1(manifest)
+    if "image_column" not in manifest:
+        manifest = _from_before_images(manifest)
     manifest = {**new_manifest(Identity()), **manifest}
     identity_of(manifest)  # Raises if the sources are damaged.
     return manifest
+
+
+def _from_before_images(manifest: Record) -> Record:
+    """Up to release 0.4.0 a column called `image` was one like any other, and `turbo` had two savings fewer."""
+    former_defaults = manifest.get("former_defaults", {})
+    if manifest.get("settings", {}).get("speed") == "turbo":
+        former_defaults = former_defaults | {"progressive": False, "tiny_decoder": False}
+    return manifest | {"image_column": False, "former_defaults": former_defaults}
 
 
 def _from_format_1(manifest: Record) -> Record:

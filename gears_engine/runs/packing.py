@@ -5,18 +5,23 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import os
 import re
 import zipfile
-from dataclasses import asdict, fields
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gears_engine.core.items import Item
+from gears_engine.core.json_forms import item_as_dict
 from gears_engine.core.result import Result
-from gears_engine.core.types import Candidate
-from gears_engine.runs.layout import CANDIDATES, VIDEOS, Record, item_name
+from gears_engine.core.types import Frames
+from gears_engine.runs.images import image_paths
+from gears_engine.runs.layout import CANDIDATES, LATENT_PATH, LATENTS, VIDEOS, Record, item_name
 
 _RECORD_ENTRY = "record.json"
+_ITEM_FILE = re.compile(rf"({VIDEOS}|{CANDIDATES}/[\w-]+)/[\w.-]+\.mp4|{LATENT_PATH}")
 
 
 class Packed(NamedTuple):
@@ -42,51 +47,47 @@ class Packed(NamedTuple):
         except (zipfile.BadZipFile, FileNotFoundError, KeyError, ValueError, EOFError):
             return None
         # A folder may come from someone else, and the archive's names say where to write.
-        stays_inside = all(re.fullmatch(rf"({VIDEOS}|{CANDIDATES}/[\w-]+)/[\w.-]+\.mp4", name) for name in files)
+        stays_inside = all(_ITEM_FILE.fullmatch(name) for name in files)
         return Packed(record, files) if stays_inside else None
 
 
 def pack(result: Result) -> Packed:
-    from gears_engine.core.video import encode_video  # Reading a folder needs no NumPy.
-
     name = item_name(result.item)
-    video_path = f"{VIDEOS}/{name}.mp4"
-    files = {video_path: encode_video(result.video, result.fps, "mp4")}
-    candidates = []
-    for candidate in result.candidates:
-        kept_path = None
+    record = {**result.as_dict(), **item_record(result.item), "video": f"{VIDEOS}/{name}.mp4"}
+    videos = {record["video"]: result.video}
+    latents = {}
+    for candidate, candidate_record in zip(result.candidates, record["candidates"], strict=True):
+        safe_id = re.sub(r"[^\w.-]", "_", candidate.id, flags=re.ASCII)
+        candidate_record["video"] = None
         if candidate.video is not None:
-            safe_id = re.sub(r"[^\w.-]", "_", candidate.id, flags=re.ASCII)
-            kept_path = f"{CANDIDATES}/{name}/{safe_id}.mp4"
-            files[kept_path] = encode_video(candidate.video, result.fps, "mp4")
-        candidates.append(_candidate_record(candidate, kept_path))
-    record = {
-        **item_record(result.item),
-        "expanded_prompt": result.expanded_prompt,
-        "method": result.method,
-        "video": video_path,
-        "winner": result.winner,
-        "scores": asdict(result.scores),
-        **asdict(result.cost),
-        "seconds": round(result.seconds, 3),
-        "candidates": candidates,
-        "fallbacks": [asdict(fallback) for fallback in result.fallbacks],
-        "sha256": {path: hashlib.sha256(content).hexdigest() for path, content in files.items()},
-    }
+            candidate_record["video"] = f"{CANDIDATES}/{name}/{safe_id}.mp4"
+            videos[candidate_record["video"]] = candidate.video
+        if candidate.latent is not None:
+            candidate_record["latent"] = f"{LATENTS}/{name}/{safe_id}.safetensors"
+            latents[candidate_record["latent"]] = candidate.latent
+
+    files = _encoded_videos(videos, result.fps) | _encoded_latents(latents)
+    record["sha256"] = {path: hashlib.sha256(content).hexdigest() for path, content in files.items()}
     return Packed(record, files)
 
 
 def item_record(item: Item) -> Record:
-    return {
-        "prompt": item.prompt,
-        "seed": item.seed,
-        "id": item.id,
-        "negative_prompt": item.negative_prompt,
-        "columns": dict(item.columns),
-    }
+    record = item_as_dict(item)
+    if item.image is not None:
+        record["image"] |= image_paths(item.image)
+    return record
 
 
-def _candidate_record(candidate: Candidate, video_path: str | None) -> Record:
-    record = {field.name: getattr(candidate, field.name) for field in fields(candidate)}
-    scores = asdict(candidate.scores) if candidate.scores else None
-    return {**record, "scores": scores, "video": video_path}
+def _encoded_videos(videos: dict[str, Frames], fps: float) -> dict[str, bytes]:
+    from gears_engine.core.video import ENCODER_THREADS, encode_video  # Reading a folder needs no NumPy.
+
+    at_once = max(1, (os.cpu_count() or 1) // ENCODER_THREADS)
+    with ThreadPoolExecutor(at_once, "gears-encoder") as encoders:
+        contents = encoders.map(partial(encode_video, fps=fps, format="mp4"), videos.values())
+        return dict(zip(videos, contents, strict=True))
+
+
+def _encoded_latents(latents: dict[str, Any]) -> dict[str, bytes]:
+    from gears_engine.runs.latents import encode_latent
+
+    return {path: encode_latent(latent) for path, latent in latents.items()}

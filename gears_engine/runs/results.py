@@ -5,7 +5,7 @@ A result that replaces another is appended like any other, and the later line co
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,12 +15,20 @@ from gears_engine.runs.layout import RESULTS, Record, name_of
 
 
 def read_results(folder: Path) -> Iterator[Record]:
-    """The current record of each item, in the order of finishing, with the fields that an earlier release left out."""
+    """The current record of each item, in the order of finishing, with the fields that its line leaves out."""
     for record, _ in _current_lines(folder / RESULTS):
         record.setdefault("columns", {})
         record.setdefault("expanded_prompt", None)
+        record.setdefault("settings", {})
+        record.setdefault("cut_short", False)
+        for name in ("image", "size", "flops", "device_seconds"):
+            record.setdefault(name, None)
+        record["latent"] = None
         for candidate in record.get("candidates", ()):
             candidate.setdefault("level", None)
+            candidate.setdefault("latent", None)
+            if candidate.get("id") == record.get("winner"):
+                record["latent"] = candidate["latent"]
         yield record
 
 
@@ -46,11 +54,13 @@ def mend_last_line(folder: Path) -> None:
             _finish_last_line(file)
 
 
-def rewrite(folder: Path, new_columns: Mapping[str, Record]) -> None:
-    """Leave one line for each item, and give the items that are named in `new_columns` those."""
+def rewrite(folder: Path, new_columns: Mapping[str, Record], without: Container[str] = ()) -> None:
+    """Leave one line for each item but those named in `without`, and give those in `new_columns` theirs."""
     path = folder / RESULTS
     with replacing(path) as temporary, temporary.open("wb") as file:
         for record, line in _current_lines(path):
+            if name_of(record) in without:
+                continue
             columns = new_columns.get(name_of(record))
             if columns:
                 line = _line({**record, "columns": columns})

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
 from gears_engine.core.types import MODERATED
-from gears_engine.runs.layout import Record
+from gears_engine.runs.layout import Record, image_digest
 from gears_engine.runs.videos import Checksums, Videos
 
 _MLLM_STAGES = ("diagnosis", "expansion")
@@ -34,6 +34,8 @@ class Outcome(NamedTuple):
     failed_calls: int
     moderated_calls: int
     """Those of the failed calls that the server's moderation blocked."""
+    image: str | None = None
+    """The digest of its first frame."""
 
     @staticmethod
     def of(record: Record) -> Outcome:
@@ -46,6 +48,7 @@ class Outcome(NamedTuple):
             mllm_calls=record.get("mllm_calls", 0),
             failed_calls=len(reasons),
             moderated_calls=reasons.count(MODERATED),
+            image=image_digest(record),
         )
 
     @property
@@ -56,6 +59,17 @@ class Outcome(NamedTuple):
         """Moderation would block the same item again. But a server that blocks most items is itself at fault."""
         excused_calls = 0 if mllm_mostly_failed else self.moderated_calls
         return self.failed_calls > excused_calls
+
+
+def statuses_of(
+    names: Iterable[str], outcomes: Mapping[str, Outcome], videos: Videos, failed: set[str]
+) -> dict[str, Status]:
+    """`outcomes` are all those of the folder or, for a shard, of its part. `failed` holds items' names."""
+    mllm_mostly_failed = mostly_failed(outcomes.values())
+    return {
+        name: status_of(outcomes.get(name), videos, has_failed=name in failed, mllm_mostly_failed=mllm_mostly_failed)
+        for name in names
+    }
 
 
 def status_of(outcome: Outcome | None, videos: Videos, *, has_failed: bool, mllm_mostly_failed: bool) -> Status:
@@ -84,7 +98,7 @@ def _checksums(record: Record) -> Checksums:
     listed = record.get("sha256") or {}
     checksums = {record["video"]: listed.get(record["video"])}
     for candidate in record.get("candidates", ()):
-        path = candidate.get("video")
-        if path:
-            checksums[path] = listed.get(path)
+        for path in (candidate.get("video"), candidate.get("latent")):
+            if path:
+                checksums[path] = listed.get(path)
     return checksums

@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from gears_engine.core.files import write_whole
-from gears_engine.runs.layout import CANDIDATES, SET_ASIDE, STATE
+from gears_engine.runs.layout import CANDIDATES, LATENTS, SET_ASIDE, STATE, VIDEOS
 
 Checksums = Mapping[str, str | None]
 """The SHA-256 of each of an item's videos, by its path in the folder. None in a record of format 1."""
@@ -40,18 +41,24 @@ class Videos:
         if target.exists() and target.stat().st_size:
             found = _sha256(target)
             if found not in (checksum, earlier.get(path)):
-                aside = (self._folder / SET_ASIDE / path).with_suffix(f".{found[:12]}.mp4")
+                aside = (self._folder / SET_ASIDE / path).with_suffix(f".{found[:12]}{target.suffix}")
                 aside.parent.mkdir(parents=True, exist_ok=True)
                 target.replace(aside)
         write_whole(target, content)
         self._new_notes.append(_note(path, checksum, target.stat()))
 
     def remove_candidates(self, name: str, checksums: Checksums) -> None:
-        """Delete those of the item's kept candidates that are in `checksums`, and still match them."""
-        for file in list((self._folder / CANDIDATES / name).glob("*.mp4")):
-            checksum = checksums.get(f"{CANDIDATES}/{name}/{file.name}")
-            if checksum and checksum == _sha256(file):
-                file.unlink()
+        """Delete those of the item's kept candidates and latents that are in `checksums`, and still match them."""
+        for place in (CANDIDATES, LATENTS):
+            for file in list((self._folder / place / name).glob("*")):
+                checksum = checksums.get(f"{place}/{name}/{file.name}")
+                if checksum and checksum == _sha256(file):
+                    file.unlink()
+
+    def remove_item(self, name: str) -> None:
+        (self._folder / VIDEOS / f"{name}.mp4").unlink(missing_ok=True)
+        for place in (CANDIDATES, LATENTS):
+            shutil.rmtree(self._folder / place / name, ignore_errors=True)
 
     def save_notes(self) -> None:
         if self._new_notes:

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from gears_engine import rewards
 from gears_engine.core import arguments
-from gears_engine.core.settings import at_speed
+from gears_engine.core.settings import Settings, at_speed
 from gears_engine.core.tuning import Tuning
-from gears_engine.core.types import Diagnoser, Reward
+from gears_engine.core.types import Diagnoser
+from gears_engine.models.spec import ModelSpec
 
 AnyPath = str | os.PathLike[str]
 
@@ -27,7 +29,7 @@ class Choices:
     transformer: list[str]
     """Each is `[EXPERT:]FILE`."""
     device: str | torch.device | None
-    reward: Reward | AnyPath | None
+    reward: rewards.RewardChoice | None
     reward_template: str | None
     diagnoser: Diagnoser | None
     mllm_url: str | None
@@ -35,7 +37,10 @@ class Choices:
     mllm_timeout: float | None
     tuning: Tuning
     changes: dict[str, Any]
-    """To the model's default settings, with those that the speed tier adds."""
+    """To the model's default settings, without those that the speed tier adds."""
+
+    def settings_for(self, spec: ModelSpec) -> Settings:
+        return spec.settings(**at_speed(self.speed, self.changes, spec.defaults))
 
 
 def checked_choices(
@@ -45,7 +50,7 @@ def checked_choices(
     lora: AnyPath | Iterable[AnyPath] | None = None,
     transformer: AnyPath | Iterable[AnyPath] | None = None,
     device: str | torch.device | None = None,
-    reward: Reward | AnyPath | None = None,
+    reward: rewards.RewardChoice | None = None,
     reward_template: AnyPath | None = None,
     diagnoser: Diagnoser | None = None,
     mllm_url: str | None = None,
@@ -63,13 +68,14 @@ def checked_choices(
     if isinstance(device, int):
         device = f"cuda:{device}"  # As torch reads a number.
 
-    arguments.require_reward(reward)
+    rewards.check_choice(reward)
     arguments.require("speed", speed, str, "text")
     arguments.require("device", device, str | torch.device | None, "cpu, cuda or cuda:N")
     arguments.require("a diagnoser", diagnoser, Diagnoser | None, "an instance of a subclass of Diagnoser")
     arguments.require("mllm_url", mllm_url, str | None, "text")
     arguments.require("mllm_timeout", mllm_timeout, numbers.Real | None, "a number of seconds")
     arguments.require("tuning", tuning, Tuning | None, "a Tuning")
+    at_speed(speed, {})  # This refuses an unknown tier.
 
     return Choices(
         model=model,
@@ -84,5 +90,5 @@ def checked_choices(
         mllm_model=mllm_model,
         mllm_timeout=mllm_timeout,
         tuning=tuning or Tuning(),
-        changes=at_speed(speed, settings),
+        changes=settings,
     )

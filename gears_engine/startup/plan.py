@@ -27,6 +27,8 @@ class Plan:
     reward: RewardSource
     diagnoser: Diagnoser | None
     """Not started yet."""
+    placement: memory.Plan | None = None
+    """The memory plan, if it was fixed before a local MLLM began to load beside the other models."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,6 +41,8 @@ class Plan:
 
     def plan_memory(self, held_back: float | None = None, eight_bit: bool = False) -> memory.Plan:
         """For the memory that is free now, less `held_back` bytes: by default what a local MLLM will still take."""
+        if self.placement is not None:
+            return self.placement
         if held_back is None:
             held_back = self.local_mllm.working_bytes if self.local_mllm else 0
         return hardware.plan_memory(self.spec, self.settings, self.device, self.reward, held_back, eight_bit)
@@ -46,7 +50,7 @@ class Plan:
 
 def make_plan(choices: Choices) -> Plan:
     spec = describe(choices.model)
-    settings = spec.settings(**choices.changes)
+    settings = choices.settings_for(spec)
     compile_cache.place_caches()
     device = hardware.choose_device(choices.device, spec, settings)
     diagnoser = choose_diagnoser(choices, spec, settings, device)

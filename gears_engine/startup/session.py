@@ -1,27 +1,29 @@
 """Runs the three phases, starts the diagnoser at the right point between them, and warms the device up."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from gears_engine.core.errors import GearsError, first_line
-from gears_engine.core.estimate import Pace
+from gears_engine.core.errors import GearsError
+from gears_engine.core.pictures import Picture
 from gears_engine.core.settings import Settings
-from gears_engine.core.types import Diagnoser
+from gears_engine.core.stages import stage
+from gears_engine.core.types import Diagnoser, Reward
 from gears_engine.models.spec import ModelSpec
 from gears_engine.runtime import plugins
 from gears_engine.runtime.event_loop import EventLoop, wait_for
 from gears_engine.runtime.executor import DeviceExecutor
-from gears_engine.startup import compile_cache
+from gears_engine.startup import background, overlap
 from gears_engine.startup.choices import Choices
 from gears_engine.startup.environment import device_name, dtype_name, library_versions
 from gears_engine.startup.fetch import fetch_all
 from gears_engine.startup.load import Models, load_models
 from gears_engine.startup.plan import make_plan
 from gears_engine.startup.search_planner import SearchPlanner, completed
+from gears_engine.startup.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -42,49 +44,92 @@ class Session:
     resources: ExitStack
     """Closing it stops the device, then the searches, then the diagnoser and the loop."""
     ready: Future[None]
-    """Done once the reward and the diagnoser have loaded too. Only then is `environment` complete."""
+    """Done once the reward and the diagnoser have loaded too. Only then does `environment` describe the reward."""
     size_is_given: bool = False
     """Whether the user chose the size. If not, an item's image decides its shape."""
 
 
-def open_session(choices: Choices) -> Session:
-    plan = make_plan(choices)
+@dataclass(frozen=True)
+class _Parts:
+    """What a session is made of, before it is warm."""
+
+    spec: ModelSpec
+    settings: Settings
+    models: Models
+    reward: Future[Reward]
+    diagnoser: Diagnoser | None
+    loop: EventLoop
+    still_loading: Sequence[Future[Any]] = ()
+    """Whatever else must end before the session is ready."""
+
+
+def open_session(choices: Choices, *, first_image: Picture | None = None, hurried: bool = False) -> Session:
+    """It is warm for an item with `first_image`.
+
+    If `hurried`, it may return while the reward and a local MLLM still load. The caller must then watch `ready`.
+    """
+    with stage("planning"):
+        plan = make_plan(choices)
     shift_note = plan.spec.shift_note(choices.changes.get("shift"))
     if shift_note:
         log.warning("%s", shift_note)  # A warning, so that Python shows it by default.
 
     with ExitStack() as resources:
-        if plan.local_mllm:
+        mllm = plan.local_mllm
+        if mllm:
             # It is a large model itself, so it waits until the others' files have passed their checks.
-            fetched = fetch_all(plan)
-            loop = resources.enter_context(_search_loop(plan.diagnoser))
+            with stage("kernels and files"):
+                fetched = fetch_all(plan)
+            if hurried:
+                plan = overlap.with_room_for(mllm, plan, fetched.ops)
+            loop, started = resources.enter_context(_search_loop(mllm))
+            if plan.placement is None:
+                wait_for(started)  # The memory plan must see what it has left.
         else:
             # Starting probes an endpoint, so a wrong address or key shows before any download.
-            loop = resources.enter_context(_search_loop(plan.diagnoser))
-            fetched = fetch_all(plan)
-        models = load_models(plan, fetched)
-        session = _warm_session(plan.spec, plan.settings, models, plan.diagnoser, loop, resources)
-        return replace(session, size_is_given=choices.changes.get("size") is not None)
+            loop, started = resources.enter_context(_search_loop(plan.diagnoser))
+            wait_for(started)
+            with stage("kernels and files"):
+                fetched = fetch_all(plan)
+
+        defers_reward = hurried and overlap.can_defer(fetched.reward)
+        with stage("loading the models"):
+            models = load_models(plan, fetched, load_reward=not defers_reward)
+        background.raise_if_failed([started])
+        reward = overlap.reward_of(models, plan, fetched)
+
+        parts = _Parts(plan.spec, plan.settings, models, reward, plan.diagnoser, loop, still_loading=[started])
+        size_is_given = choices.changes.get("size") is not None
+        return _warm_session(parts, resources, first_image=first_image, size_is_given=size_is_given, hurried=hurried)
 
 
 def open_session_on(models: Models, spec: ModelSpec, settings: Settings, diagnoser: Diagnoser | None) -> Session:
     """For models that the caller has built, as the benchmarks do with random weights."""
+    assert models.reward is not None
     with ExitStack() as resources:
-        loop = resources.enter_context(_search_loop(diagnoser))
-        return _warm_session(spec, settings, models, diagnoser, loop, resources)
+        loop, started = resources.enter_context(_search_loop(diagnoser))
+        wait_for(started)
+        parts = _Parts(spec, settings, models, background.finished(models.reward), diagnoser, loop)
+        return _warm_session(parts, resources)
 
 
 @contextmanager
-def _search_loop(diagnoser: Diagnoser | None) -> Iterator[EventLoop]:
-    """An event loop on which the diagnoser has started. On the way out, searches stop before the diagnoser does."""
+def _search_loop(diagnoser: Diagnoser | None) -> Iterator[tuple[EventLoop, Future[None]]]:
+    """An event loop, and the diagnoser's start on it. On the way out, searches stop before the diagnoser does."""
     with ExitStack() as resources:
         loop = resources.enter_context(closing(EventLoop()))
+        started = background.finished(None)
         if diagnoser is not None:
             # Entered before the start, because a diagnoser that fails to start may hold a process or a connection.
             resources.enter_context(_closing_diagnoser(diagnoser, loop))
-            wait_for(loop.submit(plugins.start(diagnoser)))
+            started = loop.submit(_start(diagnoser))
         resources.callback(loop.cancel_all)
-        yield loop
+        yield loop, started
+
+
+async def _start(diagnoser: Diagnoser) -> None:
+    with stage("starting the diagnoser"):
+        await plugins.start(diagnoser)
 
 
 @contextmanager
@@ -101,46 +146,54 @@ def _closing_diagnoser(diagnoser: Diagnoser, loop: EventLoop) -> Iterator[None]:
 
 
 def _warm_session(
-    spec: ModelSpec,
-    settings: Settings,
-    models: Models,
-    diagnoser: Diagnoser | None,
-    loop: EventLoop,
+    parts: _Parts,
     resources: ExitStack,
+    *,
+    first_image: Picture | None = None,
+    size_is_given: bool = False,
+    hurried: bool = False,
 ) -> Session:
     """The session takes `resources` over. If this fails, they are still the caller's to close."""
-    full_settings = completed(spec, settings)
-    executor = DeviceExecutor(models.backbone, models.reward, diagnoser, models.tuning)
+    spec = parts.spec
+    models = parts.models
+    full_settings = completed(spec, parts.settings)
+    executor = DeviceExecutor(models.backbone, parts.reward, parts.diagnoser, models.tuning)
     resources.callback(executor.close)
 
-    uses_graphs, pace = _warm_up(executor, settings, has_image=spec.takes_image == "required")
-    environment = _environment(models, diagnoser, full_settings, uses_graphs=uses_graphs)
-    planner = SearchPlanner(spec, spec.with_negative_prompt(settings), diagnoser, pace)
-    planner.announce(planner.estimate(full_settings))
-    ready: Future[None] = Future()
-    ready.set_result(None)
+    first_settings = full_settings
+    if first_image is not None and not size_is_given:
+        size = spec.size_for_image(first_image.width, first_image.height, full_settings.size)
+        first_settings = full_settings.changed(size=size)
+    has_image = first_image is not None or spec.takes_image == "required"
+    warm = warm_up(executor, models, spec, first_settings, has_image=has_image, hurried=hurried)
+
+    environment = _environment(models, parts.diagnoser, full_settings, uses_graphs=warm.uses_graphs)
+    ready = _describe_reward_when_ready(environment, parts, first_settings)
+    background.raise_if_failed([ready])
+    open_settings = spec.with_negative_prompt(parts.settings)
+    planner = SearchPlanner(spec, open_settings, parts.diagnoser, warm.pace, timed=first_settings.geometry)
+    planner.announce(planner.estimate(first_settings))
     return Session(
         spec=spec,
         settings=full_settings,
         executor=executor,
-        loop=loop,
+        loop=parts.loop,
         planner=planner,
         environment=environment,
         resources=resources.pop_all(),
         ready=ready,
+        size_is_given=size_is_given,
     )
 
 
-def _warm_up(executor: DeviceExecutor, settings: Settings, has_image: bool) -> tuple[bool, Pace]:
-    """Returns whether steps run as CUDA graphs, and the device's pace."""
-    try:
-        return executor.warm_up(settings, has_image), executor.measure_pace(settings, has_image)
-    except GearsError:
-        raise
-    except Exception as error:  # A damaged entry of a compile cache can raise anything.
-        log.warning("Warming up failed, so it starts again with empty compile caches: %s", first_line(error))
-    compile_cache.use_empty_caches()
-    return executor.warm_up(settings, has_image), executor.measure_pace(settings, has_image)
+def _describe_reward_when_ready(environment: dict[str, Any], parts: _Parts, settings: Settings) -> Future[None]:
+    reward = parts.reward  # Holding all of `parts` until then would keep the weights of a closed engine.
+    fps = parts.spec.fps
+
+    def describe() -> None:
+        environment["reward"] = plugins.described("reward", reward.result(), settings.geometry, fps)
+
+    return background.after_all([reward, *parts.still_loading], then=describe)
 
 
 def _environment(
@@ -157,6 +210,6 @@ def _environment(
         "rejected_kernels": backbone.ops.rejected,
         "tuning": asdict(tuning),
         "negative_prompt": settings.negative_prompt,
-        "reward": plugins.described("reward", models.reward, settings.geometry, backbone.fps),
+        "reward": None,
         "diagnoser": None if diagnoser is None else plugins.described("diagnoser", diagnoser),
     }

@@ -47,10 +47,10 @@ def dispatch(cluster, tmp_path):
             Dispatcher(items, folder, {"device": "cpu", "notes": tmp_path, **options}, progress, StubWorker).run(
                 workers
             )
-        assert len(contents(folder.path)) == progress.add.call_count
+        assert len(contents(folder.path)) == progress.committed.call_count
         assert list(folder.path.glob(".journal/*")) == []
         failures = {failure["prompt"]: failure["reason"] for failure in read_failures(folder.path).values()}
-        assert failures == {call.args[0].prompt: str(call.args[1]) for call in progress.fail.call_args_list}
+        assert failures == {call.args[0].prompt: str(call.args[1]) for call in progress.failed.call_args_list}
         return [record["prompt"] for record in read_results(folder.path)], failures
 
     return dispatch

@@ -19,7 +19,7 @@ def events(monkeypatch):
     """What start-up has done so far. Loading always fails."""
     events = []
 
-    def load_models(plan, fetched):
+    def load_models(plan, fetched, load_reward):
         events.append("load")
         raise LoadFailed
 

@@ -33,7 +33,10 @@ def rewrite(request):
 def contents(folder):
     """Each item's record and video, without what may differ between equal runs. An item that is there twice fails."""
     records = list(read_results(folder))
-    found = {r["video"]: ({**r, "seconds": 0, "environment": 0}, (folder / r["video"]).read_bytes()) for r in records}
+    found = {
+        r["video"]: ({**r, "seconds": 0, "device_seconds": 0, "environment": 0}, (folder / r["video"]).read_bytes())
+        for r in records
+    }
     assert len(found) == len(records)
     return found
 

@@ -77,7 +77,7 @@ class World:
             return self.served_model
 
         with (
-            patch("gears_engine.engine.Engine.from_pretrained", self._open),
+            patch("gears_engine.cli.opening.open_engine", lambda options, first_image: self._open(**options)),
             patch.object(ChatDiagnoser, "served_model", served_model),
             patch.object(journal, "WORTH_FLOPS", 0),
             contextlib.redirect_stderr(io.StringIO()) as stderr,
@@ -144,18 +144,21 @@ class World:
         yield SimpleNamespace(
             environment=self._environment,
             executor=SimpleNamespace(listen=lambda listener: None),
-            generate_many=self._generate_many,
-            estimate=lambda: Estimate(100, 4, Pace(1, 5)),
+            ready=self.submit(lambda: None),
+            window=lambda: 1,
+            submit=self._submit_search,
+            estimate=lambda image: Estimate(100, 4, Pace(1, 5)),
         )
 
-    def _generate_many(self, items, ordered, on_error, journals):
-        for item in items:
-            self.before_search(item)
-            self.searched.append(item.prompt)
-            if item.prompt in self.failing_prompts:
-                on_error(item, SearchError(f"no candidate of {item.prompt} is usable"))
-            else:
-                yield asyncio.run(self._search(item, journals(item)))
+    def _submit_search(self, item, journal):
+        self.before_search(item)
+        self.searched.append(item.prompt)
+        search = Future()
+        if item.prompt in self.failing_prompts:
+            search.set_exception(SearchError(f"no candidate of {item.prompt} is usable"))
+        else:
+            search.set_result(asyncio.run(self._search(item, journal)))
+        return search
 
     async def _search(self, item, entries):
         settings = self._settings
@@ -191,14 +194,14 @@ class World:
     async def restore(self, values, passes):
         return values
 
-    async def evaluate(self, state, batch_key, prompt):
+    async def evaluate(self, state, batch_key, prompt, preview=False):
         frames = np.broadcast_to(state[:16, None, None].astype(np.uint8), (2, 16, 16, 3)).copy()
         return Evaluation(Decoded(frames), state[-3:].tolist())
 
     async def diagnose(self, case):
         return await self.expand(case.original_prompt, case.seed)
 
-    async def expand(self, prompt, seed):
+    async def expand(self, prompt, seed, image=None):
         self.questions += 1
         if reason := self.refusal(prompt, seed):
             return Diagnosis(None, reason)

@@ -69,6 +69,6 @@ class StubEngine:
 
 
 class StubWorker(Worker):
-    def open(self, options, folder):
+    def open(self, options, folder, code):
         sys.modules["gears_engine.engine"] = SimpleNamespace(Engine=SimpleNamespace(from_pretrained=StubEngine))
-        return super().open(options, folder)
+        return super().open(options, folder, code)

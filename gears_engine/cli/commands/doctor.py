@@ -8,6 +8,7 @@ from gears_engine.weights.hub import NotDownloadedError, cache_only
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_image(parser)
     options.add_settings(parser)
     options.add_engine(parser)
     options.add_cluster(parser)

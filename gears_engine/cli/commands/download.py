@@ -3,8 +3,8 @@
 import argparse
 
 from gears_engine.cli import options
-from gears_engine.cli.shell import FAILED, explain, say
-from gears_engine.core.errors import GearsError
+from gears_engine.cli.shell import FAILED, say
+from gears_engine.core.errors import GearsError, explain
 from gears_engine.models.catalog import describe
 
 
