@@ -70,6 +70,7 @@ class SearchRun:
             seconds=seconds,
             keys=BatchKey.all_of(settings, has_image=submission.item.image is not None),
             uses_previews=settings.tiny_decoder,
+            needs_a_video=settings.time_limit is not None,
             is_in_a_hurry=self._is_in_a_hurry,
             on_progress=self._on_progress,
         )
@@ -158,6 +159,8 @@ class SearchRun:
 
     def _on_scored(self, sample: Sample) -> None:
         log.debug("Search %d scored %s: %s", self._number, sample.candidate.id, sample.candidate.scores)
+        if sample.valid:
+            self._ticket.needs_a_video = False
         self._report(Scored, sample)
 
     def _report(self, kind: type[Scored | NewBest], sample: Sample) -> None:

@@ -7,7 +7,7 @@ import torch
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Geometry
 from gears_engine.core.work import BatchKey
-from gears_engine.models.backbone import Backbone, DecodeMode
+from gears_engine.models.backbone import Backbone
 from gears_engine.runtime.batcher import Batcher
 from gears_engine.runtime.decoder import Decoder
 from gears_engine.runtime.graphs import Graphs
@@ -19,6 +19,8 @@ from gears_kernels.rehearsal import rehearsal
 
 _RECOMPILE_LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
 """Dynamo's limit of 8 is per function and process, which a few geometries or engines use up."""
+_SIMILAR_SIZES = 1.5
+"""A ratio of pixels. Videos that take their shapes from images have nearly the same number."""
 
 
 class Lane:
@@ -90,7 +92,7 @@ class Lanes:
         self._close_what_is_idle()
         graphs = self._graphs_for(ticket)
         # Largest first, so that smaller graphs fit in the memory that it leaves in the pool.
-        new_keys = sorted(set(keys).difference(self._lanes), key=_area, reverse=True)
+        new_keys = sorted(set(keys).difference(self._lanes), key=_pixels, reverse=True)
         new_geometries = set(decoded).difference(self._decoders)
 
         with self._timeline.stage("warm-up"):
@@ -101,7 +103,7 @@ class Lanes:
             for lane in lanes.values():
                 lane.runner.capture(graphs)
             for geometry, decoder in decoders.items():
-                if self._is_small(geometry) and decoder.mode == DecodeMode.FASTEST:
+                if self._is_small(geometry) and not decoder.has_run_out_of_memory:
                     decoder.capture(graphs)
                     if ticket.uses_previews:
                         decoder.capture(graphs, preview=True)
@@ -126,13 +128,15 @@ class Lanes:
         return self.slots(guided) > 1
 
     def _graphs_for(self, ticket: Ticket) -> Graphs:
-        """Lanes run one at a time, so those of a search, and all others of its sizes, share a pool.
+        """Lanes run one at a time, so those of a search share a pool with all of a similar size.
 
         Other sizes have their own, since a pool's memory is freed only with its last graph.
         """
-        geometries = {key.geometry for key in self._needs.get(ticket, ())}
+        own_keys = self._needs.get(ticket, set())
+        largest = max(map(_pixels, own_keys), default=0)
         for lane in self._lanes.values():
-            if lane.key.geometry in geometries:
+            is_similar = 1 / _SIMILAR_SIZES <= largest / _pixels(lane.key) <= _SIMILAR_SIZES
+            if is_similar or lane.key in own_keys:
                 return lane.graphs
         return Graphs(self._tuning.graphs)
 
@@ -151,5 +155,5 @@ class Lanes:
             del self._decoders[geometry]
 
 
-def _area(key: BatchKey) -> int:
-    return key.geometry.width * key.geometry.height
+def _pixels(key: BatchKey) -> int:
+    return key.geometry.width * key.geometry.height * key.geometry.frames

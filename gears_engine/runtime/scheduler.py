@@ -111,6 +111,8 @@ class Scheduler:
 
         So a swap serves whole stages, and a stream of new searches cannot put it off for ever.
         """
+        if queue[0].ticket.needs_a_video:
+            return queue
         if not _needs_any(queue, absent):
             # A stage that begins now is not broken off.
             self._last_admitted = max(self._last_admitted, queue[0].ticket.arrival)

@@ -19,6 +19,8 @@ class Ticket:
     keys: Sequence[BatchKey] = ()
     """The lanes that it may use. None of them is closed before it is over."""
     uses_previews: bool = False
+    needs_a_video: bool = False
+    """It has a time limit and nothing to return yet, so its first draft waits for no other."""
     is_in_a_hurry: Callable[[], bool] | None = None
     """Whether it needs each score as early as possible, also at the cost of moving the reward."""
     on_progress: Callable[[int], None] | None = None

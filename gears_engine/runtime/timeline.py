@@ -39,6 +39,7 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """Device time of finished work, by stage."""
+        self.stages_launched = 0
         self._on_gpu = device.type == "cuda"
         self._pending: deque[_Span] = deque()
         self._charge: Callable[[float], None] | None = None
@@ -55,6 +56,7 @@ class Timeline:
             yield
             end = self._mark()
             self._pending.append(_Span(name, start, end, then, self._charge))
+            self.stages_launched += 1
 
     @contextmanager
     def charged_to(self, charge: Callable[[float], None]) -> Iterator[None]:

@@ -52,6 +52,7 @@ class Worker:
         self._on_gpu = device.type == "cuda"
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._promises: set[Future[Any]] = set()
+        self._stages_of_last_job = 0
         self._lock = threading.Lock()
         self._stop_reason: GearsError | None = None
         """Why it takes no more work, once that is so."""
@@ -140,14 +141,16 @@ class Worker:
             self._stop(failure)
 
     def _run_next(self) -> None:
-        # One stage stays in flight, so that the device has work while the next job is launched.
-        self.timeline.retire(leave=1)
+        # The last job's stages stay in flight, so that the device has work while the next is
+        # launched. Its last stage alone may be too short for that.
+        self.timeline.retire(leave=self._stages_of_last_job)
         timeout = _POLL_SECONDS if self.timeline.has_pending() else None
         try:
             job, future = self._jobs.get(timeout=timeout)
         except queue.Empty:
             return
 
+        launched_before = self.timeline.stages_launched
         if future is None:
             job()
         elif not future.done():
@@ -155,3 +158,6 @@ class Worker:
                 job()
             except Exception as error:
                 self.fail(error, future)
+        launched = self.timeline.stages_launched - launched_before
+        if launched:
+            self._stages_of_last_job = launched

@@ -188,6 +188,29 @@ def test_the_reward_follows_the_decode_with_no_wait_and_the_video_is_then_freed(
     assert slow_device == ["reward", "wait", "wait", "wait"]
 
 
+def test_the_next_video_is_launched_before_the_host_waits_for_any_of_the_last(open_engine, slow_device):
+    class Watched(ColourReward):
+        def score(self, video, prompt, fps):
+            slow_device.append("reward")
+            return super().score(video, prompt, fps)
+
+    engine = open_engine(reward=Watched())
+    executor = engine.executor
+    state = roll_out(engine)
+    executor.stage_seconds()
+    slow_device.clear()
+
+    async def evaluate_twice():
+        key = BatchKey.of(engine.settings)
+        first, second = (asyncio.ensure_future(executor.evaluate(state, key, "a koala")) for _ in range(2))
+        await first
+        executor.stage_seconds()
+        await second
+
+    asyncio.run(evaluate_twice())
+    assert slow_device == ["reward", "reward", "wait", "wait", "wait", "wait"]
+
+
 @pytest.mark.parametrize("last_stage", ["denoise", "decode"])
 def test_closing_frees_the_weights_even_with_a_stage_in_flight(open_engine, slow_device, last_stage):
     engine = open_engine()

@@ -121,13 +121,14 @@ def sides_of(all_lanes):
     return sorted({lane.key.geometry.width for lane in all_lanes})
 
 
-def test_the_lanes_of_a_search_share_one_pool_and_other_sizes_have_their_own(lanes_on):
+def test_the_lanes_of_a_search_share_one_pool_with_those_of_similar_sizes_only(lanes_on):
     all_lanes = lanes_on(FakeBackbone(), slots=1)
     first = search_at(all_lanes, side=32)
     other = search_at(all_lanes, side=48)
-    pools = [{all_lanes.get(key, ticket).graphs for key in ticket.keys} for ticket in (first, other)]
-    assert [len(pool) for pool in pools] == [1, 1]
-    assert pools[0] != pools[1]
+    similar = search_at(all_lanes, side=36)
+    pools = [{all_lanes.get(key, ticket).graphs for key in ticket.keys} for ticket in (first, other, similar)]
+    assert [len(pool) for pool in pools] == [1, 1, 1]
+    assert pools[2] == pools[0] != pools[1]
 
 
 def test_a_running_search_keeps_even_the_lanes_that_it_has_yet_to_use(lanes_on):

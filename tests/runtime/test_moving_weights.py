@@ -94,6 +94,13 @@ def test_searches_in_flight_share_their_swaps_and_a_stream_needs_two_each_at_mos
     assert 2 < len(swaps) <= 2 * len(prompts)
 
 
+def test_under_a_time_limit_the_first_draft_does_not_wait_for_its_stage(open_both):
+    _, swapping = open_both(method="best-of-n", population=20)
+    result = swapping.generate("a koala", time_limit=1e-6)
+    assert result.cut_short
+    assert result.nfe < swapping.estimate().nfe / 2
+
+
 class Offloaded(ColourReward):
     is_offloaded = True
 

@@ -250,6 +250,27 @@ def test_one_sample_overtakes_six_searches_and_changes_none(open_engine, monkeyp
     assert same_result(sample.result().result(), sample_alone)
 
 
+@pytest.mark.parametrize(("expected_seconds", "others", "asks_ahead"), [(3, 0, True), (0, 0, False), (3, 1, False)])
+def test_only_a_lone_search_with_a_slow_mllm_is_told_that_the_device_would_idle(
+    open_engine, monkeypatch, expected_seconds, others, asks_ahead
+):
+    idle = []
+
+    async def probe(ctx):
+        if ctx._idle_passes:  # A plan has none.
+            idle.append(ctx._idle_passes())
+        return await ctx.draft(0)
+
+    monkeypatch.setitem(METHODS, "probe", probe)
+    diagnoser = Suffixer()
+    diagnoser.expected_seconds = expected_seconds
+    engine = open_engine(diagnoser=diagnoser, **SMALL | {"steps": 1000})
+    for _ in range(others):
+        engine.submit("a cat")
+    engine.generate("a koala", method="probe", steps=1)
+    assert idle == [3 / engine.estimate().pace.pass_seconds if asks_ahead else 0]
+
+
 def test_a_result_has_a_json_form_with_named_scores_and_without_arrays(open_engine):
     class Named:
         def score(self, video, prompt, fps):
