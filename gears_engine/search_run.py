@@ -183,7 +183,7 @@ class SearchRun:
             seconds=seconds,
             expanded_prompt=ctx.expanded_prompt,
             cut_short=ctx.cut_short,
-            flops=self._flops(cost),
+            flops=self._session.spec.search_flops(cost, self._settings),
             device_seconds=self._ticket.device_seconds,
             latent=winner.candidate.latent,
         )
@@ -193,14 +193,6 @@ class SearchRun:
         passes = self._ticket.passes
         nfe = passes.total()
         return replace(asked_for, nfe=nfe, small_nfe=nfe - passes[self._settings.geometry])
-
-    def _flops(self, cost: Cost) -> float:
-        pass_flops = self._session.spec.pass_flops
-        flops = (cost.nfe - cost.small_nfe) * pass_flops(self._settings.geometry)
-        small = self._settings.small_geometry
-        if small is not None:
-            flops += cost.small_nfe * pass_flops(small)
-        return flops
 
     def _log_the_end(self, result: Result) -> None:
         for fallback in result.fallbacks:
