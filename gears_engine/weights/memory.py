@@ -20,6 +20,7 @@ _BYTES_PER_PIXEL = 16
 """For a decoded video in fp32 and in bytes. Its passing copies take the memory that the decoder has just freed."""
 _LEAST_BATCH_TOKENS = 32_768
 """Small videos are stepped together, up to about this many tokens."""
+_SMALLEST_VIDEO = Geometry(width=32, height=32, frames=1)
 _TEXT_WIDTH = 4096
 _TIME_TABLE_VALUES = 8 * 1100
 """Per unit of the transformer's width, in fp32: eight vectors for each timestep."""
@@ -139,18 +140,18 @@ def work_bytes(
 ) -> float:
     """All but the blocks, the reward and the text encoder. It is an estimate from the tensors' shapes."""
     activations = _activation_bytes(spec, geometry, itemsize)
-    prompts_and_decode = itemsize * spec.work_values(geometry)
-    # An offloaded reward visits in the memory that a decode has freed, and that is at least half of the two.
-    decode = prompts_and_decode / 2
-    prompts_and_decode += max(0, reward_bytes - decode)
-    # A CUDA graph keeps a pass's activations. Without one, a decode reuses their memory.
-    reused = 0 if with_graphs else min(activations, decode)
+    # What does not grow with the video, such as the encoded prompts, is held throughout.
+    held = itemsize * spec.work_values(_SMALLEST_VIDEO)
+    decode = itemsize * spec.work_values(geometry) - held
+    # A decode and an offloaded reward's visit take turns. So does a pass, unless a CUDA graph keeps its activations.
+    in_turns = max(decode, reward_bytes)
+    passing = activations + in_turns if with_graphs else max(activations, in_turns)
 
     embeddings = itemsize * spec.width * (_TEXT_WIDTH + 9 * spec.width)
     time_tables = torch.float32.itemsize * _TIME_TABLE_VALUES * spec.width
     outside_blocks = spec.experts * (embeddings + time_tables)
     video = _BYTES_PER_PIXEL * geometry.frames * geometry.width * geometry.height
-    return _SMALL_PARTS_BYTES + outside_blocks + activations + prompts_and_decode - reused + video
+    return _SMALL_PARTS_BYTES + outside_blocks + held + passing + video
 
 
 def _activation_bytes(spec: Footprint, geometry: Geometry, itemsize: int) -> int:

@@ -46,10 +46,11 @@ def empty(model, part):
         ("wan-1.3b", 78, False, []),
         ("wan-14b", 78, False, []),
         ("wan-1.3b", 22, False, ["text_encoder"]),
-        ("wan-1.3b", 15, False, ["text_encoder", "reward"]),
+        ("wan-1.3b", 15, True, ["text_encoder"]),
+        ("wan-1.3b", 11, True, ["text_encoder", "reward"]),
         ("wan-14b", 22, False, ["transformer", "text_encoder", "reward"]),
-        ("wan-14b", 36, False, ["transformer", "text_encoder", "reward"]),
-        ("wan-14b", 36, True, ["text_encoder"]),
+        ("wan-14b", 32, False, ["transformer", "text_encoder", "reward"]),
+        ("wan-14b", 32, True, ["text_encoder"]),
     ],
 )
 def test_what_is_read_least_leaves_the_gpu_first(model, gib, eight_bit, offloaded):
@@ -115,7 +116,7 @@ def test_doctor_says_beforehand_what_fits(monkeypatch, capfd):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a 24 GB card")
     main(["doctor", "--model", "wan-14b", "--no-diagnosis"])
     line = re.search(r"(\d+) of 40 transformer blocks stay on the GPU, the reward model is", capfd.readouterr().out)
-    assert 5 <= int(line[1]) <= 15
+    assert 10 <= int(line[1]) <= 25
 
 
 @pytest.fixture
