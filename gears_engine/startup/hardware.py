@@ -10,6 +10,8 @@ from gears_engine.weights import memory
 
 _CPU_PASS_FLOPS = 1e12
 """Above this a search takes hours on a CPU, so one is used only on request."""
+_SAFETY_BYTES = 2e9
+"""A local MLLM cannot give memory back, so it is not offered all that the estimates leave."""
 _AMPERE = (8, 0)
 
 
@@ -54,14 +56,14 @@ def plan_memory(
 
 
 def spare_bytes(spec: ModelSpec, settings: Settings, device: torch.device, reward: RewardSource) -> float:
-    """The device's memory that is left once the video model, its work and `reward` have theirs."""
+    """What can safely go to a local MLLM once the video model, its work and `reward` have theirs."""
     needed = memory.needed_bytes(
         spec,
         settings.geometry,
         itemsize=default_dtype(device, spec).itemsize,
         reward_bytes=reward.device_bytes(default_dtype(device)),
     )
-    return memory.free_bytes(device) - needed
+    return memory.free_bytes(device) - needed - _SAFETY_BYTES
 
 
 def as_current(device: torch.device) -> torch.cuda.device:

@@ -176,14 +176,7 @@ def load_modules(
         "vae": Loader(stored["vae"].tensors, device=device, dtype=torch.float32),
     }
     for part in transformer_folders(spec):
-        own_loras = loras_of(part, loras)
-        loaders[part] = Loader(
-            stored[part].tensors,
-            device=device,
-            dtype=dtype,
-            change=functools.partial(merged, own_loras) if own_loras else None,
-            on_host=_block_prefixes(stored[part].tensors, plan.loaded_places.on_host),
-        )
+        loaders[part] = _transformer_loader(stored[part].tensors, loras_of(part, loras), device, dtype, plan)
 
     with loading_threads() as threads:
         for loader in loaders.values():
@@ -208,6 +201,14 @@ def load_modules(
             modules["text_encoder"], encoder_on_host, device=device, dtype=dtype, keep_fp32=keep_fp32
         )
     return Modules(tokenizer=tokenizer, offloaded_encoder=offloaded_encoder, **modules)
+
+
+def _transformer_loader(
+    weights: Weights, loras: Sequence[Lora], device: torch.device, dtype: torch.dtype, plan: Plan
+) -> Loader:
+    change = functools.partial(merged, loras) if loras else None
+    on_host = _block_prefixes(weights, plan.loaded_places.on_host)
+    return Loader(weights, device=device, dtype=dtype, change=change, on_host=on_host)
 
 
 def loras_of(part: str, loras: Sequence[Lora]) -> list[Lora]:

@@ -120,7 +120,7 @@ def test_what_another_process_is_downloading_counts_but_an_abandoned_part_does_n
         hub.require_disk(listings)
 
 
-@pytest.mark.parametrize("gpu_bytes", [8e9, 12e9])
+@pytest.mark.parametrize("gpu_bytes", [8e9, 9e9])
 def test_the_host_memory_asked_for_is_that_of_the_blocks_that_the_loader_converts(server, monkeypatch, gpu_bytes):
     plan = memory.plan(WAN, WAN.defaults.geometry, 2, gpu_bytes, 0)
     file = resources.files("gears_bench") / "configs" / "Wan2.1-T2V-1.3B-Diffusers" / "transformer.json"
@@ -143,9 +143,10 @@ def test_a_16_gb_host_with_a_12_gb_card_can_load_the_hubs_fp32_files(server, mon
 
 
 def test_a_local_mllm_pushes_the_reward_to_the_host(server, monkeypatch):
-    check(monkeypatch, free_memory=1e9, gpu_bytes=38e9)
+    gpu_bytes = memory.needed_bytes(WAN, WAN.defaults.geometry, 2, memory.REWARD_BYTES) + 19.3e9
+    check(monkeypatch, free_memory=1e9, gpu_bytes=gpu_bytes)
     with pytest.raises(InputError, match=r"GB for the reward model.*--mllm-url"):
-        check(monkeypatch, free_memory=1e9, gpu_bytes=38e9, mllm=LocalDiagnoser(MLLM))
+        check(monkeypatch, free_memory=1e9, gpu_bytes=gpu_bytes, mllm=LocalDiagnoser(MLLM))
 
 
 def test_weights_that_stay_mapped_from_their_files_take_no_memory(server, parameters, tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ import gears_bench.cli
 import gears_engine.cli
 from gears_engine.core.video import write_mp4
 from gears_engine.models.catalog import NAMED
+from gears_engine.weights.experts import split_prefix
 from training import train_mini
 
 ROOT = Path(__file__).parents[2]
@@ -76,12 +77,11 @@ class Programs:
     def _with_inputs(self, arguments, parsed):
         """Make the files that the command reads, and keep it from naming anything on a network."""
         for entry in getattr(parsed, "lora", ()):
-            _write_lora(entry.partition(":")[0])
+            _write_lora(split_prefix(entry)[1].partition(":")[0])
         for video in getattr(parsed, "videos", ()):
             write_mp4(np.zeros((5, 32, 32, 3), np.uint8), Path(video), 8)
-        if getattr(parsed, "transformer", None):
-            weights = next(Path(MINI.source, "transformer").glob("*.safetensors"))
-            arguments = [*arguments, f"--transformer={weights}"]
+        for entry in getattr(parsed, "transformer", ()):
+            shutil.copy(next(Path(MINI.source, "transformer").glob("*.safetensors")), split_prefix(entry)[1])
         prompts = getattr(parsed, "prompts", None)
         if prompts not in (None, "-") and not Path(prompts).exists():
             stand_in = Path(prompts) if Path(prompts).suffix in _PROMPT_FILES else Path("prompts.txt")
@@ -97,10 +97,14 @@ class Programs:
     def _small(self, program, arguments, parsed):
         """The arguments for a run that takes a moment on a CPU, or None if there can be none."""
         small = _without(arguments, _TOO_LARGE)
+        small = [split_prefix(word)[1] for word in small]  # `mini` has one transformer, so it takes one file for it.
+        if getattr(parsed, "transformer", None):
+            small = [*_without(small, ["--transformer"]), f"--transformer={split_prefix(parsed.transformer[0])[1]}"]
         match program, arguments[0]:
             case "gears", "generate" | "verify" | "doctor":
                 needs_a_cluster = small != _without(small, _NEEDS_A_CLUSTER)
-                return None if needs_a_cluster else [*small, *_TINY]
+                tiny = [flag for flag in _TINY if not (parsed.timesteps and flag.startswith("--steps"))]
+                return None if needs_a_cluster else [*small, *tiny]
             case "gears", "download":
                 return [*small, "--model=mini"]
             case "gears", "score":
