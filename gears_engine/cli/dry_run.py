@@ -95,11 +95,9 @@ def _total(spec: ModelSpec, counts: Counter[Settings]) -> _Total:
     total = _Total()
     for settings, count in counts.items():
         cost = planned_cost(settings)
-        full_flops = (cost.nfe - cost.small_nfe) * spec.pass_flops(settings.geometry)
-        small_flops = cost.small_nfe * spec.pass_flops(settings.small_geometry or settings.geometry)
         candidates = cost.preview_decodes or cost.decodes  # Finalists are decoded twice.
         total.nfe += count * cost.nfe
-        total.pflops += count * (full_flops + small_flops) / 1e15
+        total.pflops += count * spec.search_flops(cost, settings) / 1e15
         total.decodes += count * cost.decodes
         total.mllm_calls += count * cost.mllm_calls
         total.disk_bytes += count * outlook.item_bytes(spec, settings, candidates)

@@ -32,7 +32,9 @@ def warm_up(
         speed = models.record.get("speed", "exact")
         device = device_name(models.backbone.device)
         conditions = _conditions(models, settings, uses_graphs)
-        timing = paces.recall(spec, speed, device) if hurried else None
+        # Where memory is short, timing a decode also finds the way of decoding that fits.
+        may_skip = hurried and not models.record.get("offloaded")
+        timing = paces.recall(spec, speed, device) if may_skip else None
         if timing and timing.still_holds(settings, conditions):
             return Warm(uses_graphs, timing.pace)
 

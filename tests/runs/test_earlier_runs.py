@@ -23,6 +23,10 @@ def sample(name, tmp_path):
     return shutil.copytree(Path(__file__).parents[1] / "data" / name, tmp_path / name)
 
 
+def work_of(record):
+    return record["video"], record["nfe"], record["decodes"], [candidate["round"] for candidate in record["candidates"]]
+
+
 @pytest.mark.parametrize("release", ["0.1.0", "0.3.0"])
 @pytest.mark.parametrize(("state", "done"), [("finished", 2), ("killed", 1)])
 def test_a_folder_reports_exports_and_resumes(tmp_path, capsys, release, state, done):
@@ -42,11 +46,11 @@ def test_a_folder_reports_exports_and_resumes(tmp_path, capsys, release, state, 
     assert json.loads((folder / "run.json").read_text())["format"] == 2
     assert [*folder.rglob("*.partial"), *folder.glob(".journal/*")] == []
 
-    # The item that the kill interrupted is the one that its own release would have made.
+    # The item that the kill interrupted takes the work that its own release would have done.
+    # That release's mini had other weights, so the scores cannot be compared.
     uninterrupted = read_results(Path(__file__).parents[1] / "data" / f"run-{release}-finished")
     for record, wanted in zip(read_results(folder), uninterrupted, strict=True):
-        assert (record["video"], record["winner"]) == (wanted["video"], wanted["winner"])
-        assert record["scores"] == pytest.approx(wanted["scores"], abs=0.02)
+        assert work_of(record) == work_of(wanted)
 
 
 def test_a_new_prompt_in_an_earlier_folder_gets_the_earlier_default_seed(tmp_path, capsys):
@@ -55,8 +59,8 @@ def test_a_new_prompt_in_an_earlier_folder_gets_the_earlier_default_seed(tmp_pat
     assert main(command) == 0
     assert "1 done, 1 done earlier" in capsys.readouterr().err
     assert [record["seed"] for record in read_results(folder)] == [42, 42]
-    assert main([*command, "--dry-run", "--json"]) == 0
-    assert [item["seed"] for item in json.loads(capsys.readouterr().out)["items"]] == [42, 42]
+    assert main(["generate", "a green circle", *command[1:], "--dry-run", "--json"]) == 0
+    assert [item["seed"] for item in json.loads(capsys.readouterr().out)["items"]] == [42]
     assert main([*command, "--steps=3"]) == 2
 
 
@@ -67,9 +71,7 @@ def test_a_folder_of_few_steps_goes_on_repairing_at_the_steps_that_its_release_c
     command = ["generate", PROMPTS[0], "--model=mini", "--size=32x32", *SMALL, "--steps=4"]
     assert main([*command, f"--out={folder}"]) == main([*command, "--seed=42", f"--out={tmp_path / 'new'}"]) == 0
     (resumed,), (new,) = read_results(folder), read_results(tmp_path / "new")
-    assert wanted["nfe"] == resumed["nfe"] != new["nfe"]
-    for candidate, earlier in zip(resumed["candidates"], wanted["candidates"], strict=True):
-        assert candidate["scores"] == pytest.approx(earlier["scores"], abs=0.02)
+    assert work_of(wanted) == work_of(resumed) != work_of(new)
     assert main([*command, "--repair-steps=spread", f"--out={folder}"]) == 2
 
 
