@@ -57,7 +57,7 @@ class _Stage:
     def __init__(self, decoder: Any, index: int, dtype: torch.dtype, ops: Ops) -> None:
         block = decoder.up_blocks[index]
         self._ops = ops
-        self._entry = _upsample(decoder.up_blocks[index - 1], dtype, ops) if index else _Middle(decoder, dtype, ops)
+        self._entry = _entry(decoder, index, dtype, ops)
         self._is_last = index == len(decoder.up_blocks) - 1
         self._keeps_input = getattr(block, "avg_shortcut", None) is not None
         ending = (decoder.norm_out, decoder.conv_out) if self._is_last else None
@@ -68,8 +68,10 @@ class _Stage:
         self.values_per_latent_pixel = 4**index * max(first_conv.in_channels, first_conv.out_channels)
 
     def __call__(self, chunk: _Chunk, state: DecodeState) -> _Chunk:
-        shortcut = {} if chunk.stage_input is None else {"stage_input": chunk.stage_input}
-        hidden = self._entry(chunk.x, state, **shortcut)
+        if chunk.stage_input is None:
+            hidden = self._entry(chunk.x, state)
+        else:
+            hidden = self._entry(chunk.x, state, chunk.stage_input)
         stage_input = None
         if self._keeps_input:
             stage_input = hidden.add_up(self._ops)
@@ -79,7 +81,11 @@ class _Stage:
         return _Chunk(hidden.as_output() if self._is_last else hidden.add_up(self._ops), stage_input)
 
 
-def _upsample(block: Any, dtype: torch.dtype, ops: Ops) -> Any:
+def _entry(decoder: Any, index: int, dtype: torch.dtype, ops: Ops) -> Any:
+    """A stage begins with the upsampling of the one before, so that only one chunk is enlarged at a time."""
+    if index == 0:
+        return _Middle(decoder, dtype, ops)
+    block = decoder.up_blocks[index - 1]
     if hasattr(block, "avg_shortcut"):
         return ShortcutUpsample(block.upsampler, dtype, ops)
     (upsampler,) = block.upsamplers
