@@ -57,11 +57,12 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
   return four;
 }
 
-DEVICE void load_8(float* to, const float* from) {
-  const float4 low = __ldg((const float4*)from), high = __ldg((const float4*)from + 1);
-  to[0] = low.x, to[1] = low.y, to[2] = low.z, to[3] = low.w, to[4] = high.x, to[5] = high.y, to[6] = high.z,
-  to[7] = high.w;
+DEVICE void load_4(float* to, const float* from) {
+  const float4 four = __ldg((const float4*)from);
+  to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
 }
+
+DEVICE void load_8(float* to, const float* from) { load_4(to, from), load_4(to + 4, from + 4); }
 
 // The maximum over the four lanes that share a row of an accumulator.
 template <typename T>

@@ -1,8 +1,8 @@
 // Norms, rotates and quantises queries and keys for 8-bit attention. See attention_8bit.py for the arithmetic.
 //
-// A block takes a RUN of tokens through all heads, so their rotations are loaded once. A thread has 32 channels of
-// one token, in four pieces of 8, and mixes them with a Hadamard transform. It writes them side by side: the order of
-// the channels does not matter, since queries and keys share it.
+// A block takes a RUN of tokens through some heads, for which their rotations are loaded once. A thread has 32
+// channels of one token, in four pieces of 8, and mixes them with a Hadamard transform. It writes them side by side:
+// the order of the channels does not matter, since queries and keys share it.
 //
 // Set by the loader: FP16, HEAD_DIM, RUN, LONGEST (vector, in steps of INT8).
 #include "hopper.cuh"
@@ -18,7 +18,7 @@ struct Problem {
   uint4* out;            // [2, rows, heads, padded tokens, HEAD_DIM]
   float* query_scales;
   float2* tile_scales;
-  int tokens, heads;
+  int tokens, heads, block_heads;
   float eps;
 };
 
@@ -30,8 +30,11 @@ DEVICE void load_vector(float (&to)[32], const float* from) {
 extern "C" __global__ void __launch_bounds__(RUN* LANES, 128 / RUN)
     quantise_attention(const __grid_constant__ Problem p) {
   __shared__ float peaks[2][WARPS];
-  const int run = blockIdx.x, is_key = blockIdx.y, row = blockIdx.z, lane = threadIdx.x % LANES,
-            within = threadIdx.x / LANES;
+  // From last to first. The projection wrote the last tokens last, so they are still in the L2 cache.
+  const int runs = gridDim.y, run = runs - 1 - blockIdx.y, row = gridDim.z - 1 - blockIdx.z;
+  const int is_key = blockIdx.x % 2, first_head = blockIdx.x / 2 * p.block_heads;
+  const int end_head = min(first_head + p.block_heads, p.heads);
+  const int lane = threadIdx.x % LANES, within = threadIdx.x / LANES;
   const int token = min(run * RUN + within, p.tokens - 1);
   // A run's keys go to the columns of the logits that one lane of a quad holds.
   const int place = is_key ? run / 4 * (4 * RUN) + within / 2 * 8 + run % 4 * 2 + within % 2 : run * RUN + within;
@@ -43,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(RUN* LANES, 128 / RUN)
     UNROLL for (int piece = 0; piece < 4; piece++)
       coming[piece] = __ldcs(from + head * (HEAD_DIM / 8) + piece * LANES);
   };
-  fetch(0);
+  fetch(first_head);
   float turn[32];
   if (p.rope) {
     load_vector(turn, p.rope + (i64)token * HEAD_DIM);
@@ -52,11 +55,11 @@ extern "C" __global__ void __launch_bounds__(RUN* LANES, 128 / RUN)
       turn[i] *= inverse_rms;
   }
 
-  for (int head = 0; head < p.heads; head++) {
+  for (int head = first_head; head < end_head; head++) {
     float x[32], other[32];
     UNROLL for (int i = 0; i < 32; i++)
       x[i] = unpack_16_bit<FP16>(((const u32*)coming)[i / 2], i % 2);
-    if (head + 1 < p.heads) fetch(head + 1);
+    if (head + 1 < end_head) fetch(head + 1);
     const i64 row_and_head = (i64)row * p.heads + head;
     if (p.rope) {
       load_vector(other, p.weight + (is_key * p.heads + head) * HEAD_DIM);
@@ -90,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(RUN* LANES, 128 / RUN)
       __syncthreads();
       UNROLL for (int warp = 0; warp < WARPS; warp++)
         peak = max(peak, peaks[head % 2][warp]);
-      if (threadIdx.x == 0) p.tile_scales[row_and_head * (gridDim.x + 4) + 4 + run].x = peak * (1.0f / 127);
+      if (threadIdx.x == 0) p.tile_scales[row_and_head * (runs + 4) + 4 + run].x = peak * (1.0f / 127);
     } else {
       UNROLL for (int step = 1; step < LANES; step *= 2)
         peak = max(peak, __shfl_xor_sync(~0u, peak, step));
@@ -105,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(RUN* LANES, 128 / RUN)
       return __byte_perm(__byte_perm(whole(i), whole(i + 1), 0x40), __byte_perm(whole(i + 2), whole(i + 3), 0x40),
                          0x5410);
     };
-    const i64 vector = (is_key * (i64)gridDim.z * p.heads + row_and_head) * (gridDim.x * RUN) + place;
+    const i64 vector = (is_key * (i64)gridDim.z * p.heads + row_and_head) * (runs * RUN) + place;
     UNROLL for (int half = 0; half < 2; half++)
       p.out[(vector * 2 + half) * LANES + lane] = {four(16 * half), four(16 * half + 4), four(16 * half + 8),
                                                    four(16 * half + 12)};

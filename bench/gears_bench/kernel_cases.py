@@ -19,6 +19,8 @@ from gears_kernels import (
     head_norm,
     hopper_attention,
     hopper_linear,
+    hopper_norm,
+    hopper_text_attention,
     int8_attention,
     linear,
     norm_silu,
@@ -88,6 +90,10 @@ def block_cases(probe: Probe) -> Iterator[Case]:
     yield _text_attention_case(probe)
 
 
+def _is_hopper(probe: Probe) -> bool:
+    return torch.cuda.get_device_capability(probe.device) == (9, 0)
+
+
 def _activation_bytes(probe: Probe) -> int:
     """Of all tokens, in 16 bits."""
     return probe.rows * probe.tokens * probe.width * probe.dtype.itemsize
@@ -109,7 +115,7 @@ def _norm_cases(probe: Probe) -> Iterator[Case]:
         example = residual_norm.KERNEL.example(replace(probe, fp8=bits == 8))
         x, _update, _gate, scale, shift, eps, quantise = example
         yield _against_compiled(
-            residual_norm.KERNEL,
+            hopper_norm.KERNEL if _is_hopper(probe) else residual_norm.KERNEL,
             arguments=(x, None, None, scale, shift, eps, quantise),
             bytes=(1 + bits / 16) * activation,
             suffix=f" to {bits} bits",
@@ -180,7 +186,8 @@ def _solver_case(probe: Probe) -> Case:
 
 
 def _text_attention_case(probe: Probe) -> Case:
-    arguments = text_attention.KERNEL.example(probe)
+    kernel = hopper_text_attention.KERNEL if _is_hopper(probe) else text_attention.KERNEL
+    arguments = kernel.example(probe)
     query = arguments[0]
     keys, values = probe.values(2, probe.rows, 512, probe.heads, probe.head_dim)
 
@@ -193,7 +200,7 @@ def _text_attention_case(probe: Probe) -> Case:
     activations_moved = 1.5 + 0.5 * text_attention.FOLDED_KEYS / probe.head_dim
     return Case(
         name="text_attention",
-        ours=partial(text_attention.fused, *arguments),
+        ours=partial(kernel.fused, *arguments),
         peers={"SDPA on 512 keys": all_512_keys},
         bytes=_activation_bytes(probe) * activations_moved,
     )

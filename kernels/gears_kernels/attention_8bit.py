@@ -41,6 +41,7 @@ It keeps logits within 2^18, and is a typical query's length.
 """
 _HADAMARD_CHANNELS = 32
 """Per transform. They are also what one thread of `csrc/quantise_attention.cu` holds."""
+_MOST_BLOCK_HEADS = 6
 _TOP_CODE = 126
 """The bits of the largest finite E4M3 value."""
 
@@ -69,6 +70,7 @@ class Problem(nvrtc.Parameters):
         ("tile_scales", c_void_p),
         ("tokens", c_int),
         ("heads", c_int),
+        ("block_heads", c_int),
         ("eps", c_float),
     )
 
@@ -272,6 +274,8 @@ def quantise(
         SAMPLES=_SAMPLED_KEYS,
         num_warps=8,
     )
+    # With all 12 heads to a block, it takes 118 us against 110 at Wan-1.3B's size.
+    block_heads = min(ceil_div(heads, 3), _MOST_BLOCK_HEADS)
     problem = Problem(
         qkv=nvrtc.address(qkv),
         squares=nvrtc.address(squares),
@@ -283,6 +287,7 @@ def quantise(
         tile_scales=nvrtc.address(scales.tiles),
         tokens=tokens,
         heads=heads,
+        block_heads=block_heads,
         eps=eps,
     )
     nvrtc.launch(
@@ -293,7 +298,7 @@ def quantise(
             "RUN": _RUN,
             "LONGEST": _LONGEST,
         },
-        grid=(padded_tokens // _RUN, 2, rows),  # The 2 is for queries and keys.
+        grid=(2 * ceil_div(heads, block_heads), padded_tokens // _RUN, rows),  # The 2 is for queries and keys.
         threads=_RUN * head_dim // _HADAMARD_CHANNELS,
         shared_bytes=0,
         arguments=(problem,),

@@ -91,6 +91,14 @@ def store_quantised(
 
 
 @triton.jit
+def whole_tokens(tokens: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr) -> tl.tuple:
+    """The numbers of this program's tokens, the offsets of their values, and which of those exist."""
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    channel = tl.arange(0, BLOCK)[None, :]
+    return token, token * WIDTH + channel, (token < tokens) & (channel < WIDTH)
+
+
+@triton.jit
 def tanh_gelu(x: tl.tensor) -> tl.tensor:
     """GELU's tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u)."""
     return x * tl.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
@@ -108,10 +116,7 @@ def _quantise(
     TOKENS: tl.constexpr,
 ) -> None:
     """A program takes TOKENS whole tokens."""
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    channel = tl.arange(0, BLOCK)[None, :]
-    offset = token * WIDTH + channel
-    inside = (token < tokens) & (channel < WIDTH)
+    token, offset, inside = whole_tokens(tokens, WIDTH, BLOCK, TOKENS)
     x = tl.load(source + offset, mask=inside, other=0.0).to(tl.float32)
     if GELU:
         x = tanh_gelu(x)

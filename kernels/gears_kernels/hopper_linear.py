@@ -12,6 +12,7 @@ from torch import Tensor
 from gears_kernels import fp8, head_norm, linear, nvrtc
 from gears_kernels.kernel import Kernel, Probe, ceil_div, opaque
 from gears_kernels.linear import Layer
+from gears_kernels.short_sums import short_sums
 
 _TILE_TOKENS = 128
 _PANEL_TOKENS = 16
@@ -243,7 +244,7 @@ def fused(
         panel_squares = x.new_empty((0, 0), dtype=torch.float32)
     layer = Layer(weight, bias, scale, reach)
     _run(epilogue, x, token_scales, layer, out=out, per_token_out=panel_squares)
-    return out, panel_squares.sum(-1)
+    return out, short_sums(panel_squares)
 
 
 def gelu_reference(

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gears_kernels._triton import tl, triton
+from gears_kernels.fp8 import whole_tokens
 from gears_kernels.kernel import ceil_div
 from gears_kernels.rehearsal import Launchable
 
@@ -87,10 +88,7 @@ def _quantise_to_int8(
     TOKENS: tl.constexpr,
 ) -> None:
     """A program takes TOKENS whole tokens."""
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    channel = tl.arange(0, BLOCK)[None, :]
-    offset = token * WIDTH + channel
-    inside = (token < tokens) & (channel < WIDTH)
+    token, offset, inside = whole_tokens(tokens, WIDTH, BLOCK, TOKENS)
     x = tl.load(source + offset, mask=inside, other=0.0).to(tl.float32)
     x = rotate_tile(x, STAGES)
     scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-12) / 127

@@ -102,7 +102,7 @@ def _empty_outputs(x: Tensor, quantise: bool) -> tuple[Tensor, Tensor]:
     return fp8.unscaled(x.new_empty(x.shape))
 
 
-def _shapes(
+def shapes(
     x: Tensor,
     update: Tensor | None,
     gate: Tensor | None,
@@ -182,7 +182,7 @@ def _example(probe: Probe) -> tuple[Any, ...]:
 
 KERNEL = Kernel(
     name="residual_norm",
-    fused=opaque("residual_norm", fused, shapes=_shapes, mutates="x"),
+    fused=opaque("residual_norm", fused, shapes=shapes, mutates="x"),
     reference=reference,
     example=_example,
 )

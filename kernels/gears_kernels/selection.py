@@ -17,6 +17,8 @@ from gears_kernels import (
     group_norm_silu,
     head_norm,
     hopper_linear,
+    hopper_norm,
+    hopper_text_attention,
     linear,
     norm_silu,
     qk_norm_rope,
@@ -48,9 +50,11 @@ HOPPER = [
     hopper_linear.GELU,
     hopper_linear.ADD,
     hopper_linear.HEAD_NORM,
+    hopper_norm.KERNEL,
+    hopper_text_attention.KERNEL,
     conv.KERNEL,
 ]
-"""Kernels from `csrc/`, which are preferred where they run."""
+"""Kernels for Hopper, most of them from `csrc/`. They are preferred where they run."""
 _FP8_OPERATIONS = (
     "residual_norm",
     "linear",

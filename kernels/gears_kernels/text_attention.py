@@ -6,6 +6,8 @@ any length.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -160,7 +162,7 @@ def _empty_outputs(
     return weights, out, token_scales
 
 
-def _shapes(
+def shapes(
     query: Tensor,
     squares: Tensor,
     store: Tensor,
@@ -185,40 +187,62 @@ def fused(
     short_rows: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = (query, squares, store, logit_bias, counts, slots, value_scales, short_rows, eps)
+    return attend(*arguments, launch_long_rows=partial(_launch, weights_only=False))
+
+
+def attend(
+    query: Tensor,
+    squares: Tensor,
+    store: Tensor,
+    logit_bias: Tensor,
+    counts: Tensor,
+    slots: Tensor,
+    value_scales: Tensor | None,
+    short_rows: int,
+    eps: float,
+    launch_long_rows: Callable[..., None],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`launch_long_rows` takes a kernel's inputs by name, and the numbers of rows, tokens and heads."""
     weights, out, token_scales = _empty_outputs(query, store, short_rows, in_fp8=value_scales is not None)
     _, capacity, _, heads, head_dim = store.shape
     tokens = query.shape[1]
 
-    def launch(rows: slice, destination: Tensor, weights_only: bool) -> None:
-        grid = (ceil_div(tokens, _TILE_TOKENS) * heads, len(destination))
-        _text_attention[grid](
-            query=query[rows].contiguous(),
-            squares=squares[rows].contiguous(),
-            store=store,
-            logit_bias=logit_bias,
-            counts=counts,
-            slots=slots[rows],
-            value_scales=value_scales,
-            out=destination,
-            token_scales=token_scales,
-            tokens=tokens,
-            slot_stride=store.stride(0),
-            capacity=capacity,
-            eps=eps,
-            HEADS=heads,
-            HEAD_DIM=head_dim,
-            TOKENS=_TILE_TOKENS,
-            KEYS=FOLDED_KEYS,
-            WEIGHTS_ONLY=weights_only,
-            # A third leaves room for fewer programs: 78 us against 67, at Wan-1.3B's size.
-            num_stages=2,
-        )
+    def inputs(rows: slice, destination: Tensor) -> dict[str, object]:
+        return {
+            "query": query[rows].contiguous(),
+            "squares": squares[rows].contiguous(),
+            "store": store,
+            "logit_bias": logit_bias,
+            "counts": counts,
+            "slots": slots[rows],
+            "value_scales": value_scales,
+            "out": destination,
+            "token_scales": token_scales,
+            "tokens": tokens,
+            "slot_stride": store.stride(0),
+            "capacity": capacity,
+            "eps": eps,
+            "HEADS": heads,
+            "HEAD_DIM": head_dim,
+        }
 
     if len(weights):
-        launch(slice(None, short_rows), weights, weights_only=True)
+        _launch(inputs(slice(None, short_rows), weights), len(weights), tokens, heads, weights_only=True)
     if len(out):
-        launch(slice(short_rows, None), out, weights_only=False)
+        launch_long_rows(inputs(slice(short_rows, None), out), len(out), tokens, heads)
     return weights, out, token_scales
+
+
+def _launch(inputs: dict[str, object], rows: int, tokens: int, heads: int, weights_only: bool) -> None:
+    _text_attention[ceil_div(tokens, _TILE_TOKENS) * heads, rows](
+        **inputs,
+        TOKENS=_TILE_TOKENS,
+        KEYS=FOLDED_KEYS,
+        WEIGHTS_ONLY=weights_only,
+        # A third leaves room for fewer programs: 78 us against 67, at Wan-1.3B's size.
+        num_stages=2,
+    )
 
 
 def _example(probe: Probe) -> tuple[Any, ...]:
@@ -247,7 +271,7 @@ def _example(probe: Probe) -> tuple[Any, ...]:
 
 KERNEL = Kernel(
     name="text_attention",
-    fused=opaque("text_attention", fused, shapes=_shapes),
+    fused=opaque("text_attention", fused, shapes=shapes),
     reference=reference,
     example=_example,
 )

@@ -18,6 +18,8 @@ from gears_kernels import (
     fp8,
     hopper_attention,
     hopper_linear,
+    hopper_norm,
+    hopper_text_attention,
     linear,
     norm_silu,
     nvrtc,
@@ -83,6 +85,8 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
             ),
         ),
         ("quantise_attention.cu", {"FP16": 0, "HEAD_DIM": 128, "RUN": 64, "LONGEST": 506}),
+        ("norm_fp8.cu", hopper_norm.defines(1920, torch.float16)),
+        ("norm_fp8.cu", hopper_norm.defines(5120, torch.bfloat16)),
     ]
     for bits, head_dim in hopper_attention.LAYOUTS:
         variants.append(("attention.cu", hopper_attention.defines(bits, head_dim, torch.float16)))
@@ -122,6 +126,50 @@ for kernel in PORTABLE:
             verify(kernel, Probe(torch.device("cpu"), torch.float32, heads, head_dim, tokens, rows))
 """
     run_interpreted(program)
+
+
+def prompts_of_any_length(probe):
+    """Arguments of `text_attention`: a row for each length around those of the kernel's pieces, after a short one."""
+    counts = probe.integers([5, 1, 128, 129, 160, 161, 224, 225, 512])
+    slots = torch.arange(len(counts), device=probe.device)
+    query = probe.values(len(counts), probe.tokens, probe.width, std=3.0)
+    store = probe.values(len(counts), 512, 2, probe.heads, probe.head_dim, std=0.2)
+    is_padding = torch.arange(512, device=probe.device) >= counts[:, None]
+    logit_bias = probe.floats(len(counts), 512).masked_fill(is_padding, -torch.inf)
+    squares = query.float().square().sum(-1, keepdim=True)
+    value_scales = store[:, :, 1].float().abs().flatten(1).amax(1) / fp8.E4M3_MAX if probe.fp8 else None
+    return query, squares, store, logit_bias, counts, slots, value_scales, 1, 1e-6
+
+
+def test_hoppers_triton_kernels_match_their_references_in_the_interpreter():
+    program = """
+from dataclasses import replace
+from unittest import mock
+import torch
+from gears_kernels import hopper_text_attention, nvrtc
+from gears_kernels.kernel import Probe
+from gears_kernels.short_sums import short_sums
+from gears_kernels.verification import verify
+from tests.kernels.test_kernels import prompts_of_any_length
+
+nvrtc.require_hopper = mock.Mock()
+hopper_text_attention._programs_per_head = lambda *_: 1
+torch.cuda.get_device_properties = mock.Mock()
+probe = Probe(torch.device("cpu"), torch.float32, heads=2, head_dim=128, tokens=133)
+verify(replace(hopper_text_attention.KERNEL, example=prompts_of_any_length), probe)
+
+x = probe.floats(2, 35, 3, 24)
+assert torch.allclose(short_sums(x), x.sum(-1), atol=1e-5)
+"""
+    run_interpreted(program)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["16-bit", "fp8"])
+def test_text_attention_is_right_for_prompts_of_any_length(in_fp8):
+    kernel = replace(hopper_text_attention.KERNEL, example=prompts_of_any_length)
+    with skipped_if_unsupported():
+        verify(kernel, on_gpu(tokens=1300, fp8=in_fp8))
 
 
 @pytest.mark.parametrize(
@@ -254,6 +302,9 @@ def test_rows_past_two_billion_elements_are_right():
     layer = linear.Layer(probe.values(width, width, std=width**-0.5), probe.values(width))
     with skipped_if_unsupported():
         assert_last_row(hopper_linear.fused(x, None, *layer, 1)[0], F.linear(x[-1:], *layer[:2]))
+        values, token_scales = hopper_norm.fused(x, None, None, vector, vector, 1e-6, True)
+        normed = values[-1:].float() * token_scales[0, -1:, :, None]
+        assert relative_error(normed, F.layer_norm(last, [width], vector, vector, 1e-6)) < 0.03
 
 
 @pytest.mark.gpu

@@ -11,9 +11,20 @@ from unittest import mock
 import pytest
 import torch
 
-from gears_kernels import attention_8bit, fp8, int8_attention, int8_linear, linear, norm_silu, nvrtc, selection
+from gears_kernels import (
+    attention_8bit,
+    fp8,
+    hopper_text_attention,
+    int8_attention,
+    int8_linear,
+    linear,
+    norm_silu,
+    nvrtc,
+    selection,
+)
 from gears_kernels.kernel import Probe
 from gears_kernels.rehearsal import Launchable, deferred, rehearsal
+from gears_kernels.short_sums import short_sums
 
 triton = pytest.importorskip("triton")
 
@@ -97,9 +108,11 @@ def rehearse_every_triton_kernel(monkeypatch, probe):
     monkeypatch.setattr(linear, "library_product", linear.product)
     monkeypatch.setattr(nvrtc, "require_hopper", mock.Mock())
     monkeypatch.setattr(nvrtc, "launch", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(multi_processor_count=132))
     with rehearsal():
-        for kernel in selection.PORTABLE:
+        for kernel in (*selection.PORTABLE, hopper_text_attention.KERNEL):
             kernel.fused(*kernel.example(probe))
+        short_sums(probe.floats(33, 24))
         if probe.fp8:
             fp8.KERNEL.fused(*fp8.KERNEL.example(probe))
             attention_8bit.quantise(*attention_8bit.KERNEL.example(probe)[:5])
