@@ -63,6 +63,7 @@ def _compare_with_libraries(choices: Choices, report: Report) -> None:
 
     models = load_models(plan, fetched)
     seen = None
+    assert models.reward is not None
     scorer = models.reward if isinstance(fetched.reward, FetchedVideoAlign) else None
     executor = DeviceExecutor(models.backbone, models.reward, None, models.tuning)
     with _step("the engine's outputs", report), closing(executor):
