@@ -52,7 +52,9 @@ def open_mini(**options):
 
 def verify(capfd, *flags):
     status = main(["verify", "--json", *map(str, flags)])
-    report = json.loads(capfd.readouterr().out)
+    printed = capfd.readouterr()
+    assert printed.out, printed.err
+    report = json.loads(printed.out)
     assert status == (0 if report["passed"] else 1)
     return report, {row["check"]: row["result"] for row in report["rows"]}
 
