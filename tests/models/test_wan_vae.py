@@ -23,7 +23,8 @@ WAN_2_2 = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channel
 KINDS = {
     "2.1": {},
     "2.2": {**WAN_2_2, "decoder_base_dim": 12},
-    "2.2, narrowing and widening": {**WAN_2_2, "dim_mult": [1, 4, 2, 4]},
+    "2.2, widening": {**WAN_2_2, "dim_mult": [1, 4, 2, 2]},
+    "2.2, narrowing as time doubles": {**WAN_2_2, "temperal_downsample": [True, True, False]},
 }
 OPS = select(Probe(torch.device("cpu"), torch.float32, heads=1, head_dim=32))
 
