@@ -95,7 +95,3 @@ def _source(reward: OneReward, template: Path | None) -> RewardSource:
     if is_reference(reward):
         return PluginSource(reward)
     return CheckpointSource(reward, template)
-
-
-def is_built_in(reward: object) -> bool:
-    return reward in ("mini", "siglip")

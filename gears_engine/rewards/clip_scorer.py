@@ -1,7 +1,6 @@
 """Scores a video with a model that matches images to texts, frame by frame."""
 
-from contextlib import nullcontext
-from functools import lru_cache
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +29,20 @@ class ClipScorer:
                 buffer.data = buffer.to(device)
         else:
             self._model.to(device)
-        self._text_direction = lru_cache(_PROMPTS_REMEMBERED)(self._embed_text)
+        self._texts: dict[str, Tensor] = {}
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self._host_module is not None
+
+    def on_device(self) -> AbstractContextManager[None]:
+        """Clips that are scored inside share one copy of offloaded weights."""
+        return self._host_module.on_device() if self._host_module else nullcontext()
 
     @torch.inference_mode()
     def score(self, video: Tensor, prompt: str, fps: float) -> Tensor:
         model = self._model
-        with self._host_module.on_device() if self._host_module else nullcontext():
+        with self.on_device():
             cosines = self._embed_frames(video) @ self._text_direction(prompt)
             logit = model.logit_scale.exp() * cosines.mean()
             return logit + getattr(model, "logit_bias", 0)
@@ -58,6 +65,13 @@ class ClipScorer:
         pixels = processed["pixel_values"].to(self._device)
         features = self._model.get_image_features(pixel_values=pixels).pooler_output
         return torch.nn.functional.normalize(features, dim=-1)
+
+    def _text_direction(self, prompt: str) -> Tensor:
+        if prompt not in self._texts:
+            if len(self._texts) == _PROMPTS_REMEMBERED:
+                self._texts.clear()
+            self._texts[prompt] = self._embed_text(prompt)
+        return self._texts[prompt]
 
     def _embed_text(self, prompt: str) -> Tensor:
         """SigLIP was trained on lower case, padded to the full length, and reads the last position.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,18 @@ class CombinedReward:
     rewards: Sequence[Reward]
     identities: Sequence[Identity]
 
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self._offloaded())
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Clips that are scored inside share one copy of offloaded weights."""
+        with ExitStack() as visits:
+            for reward in self._offloaded():
+                visits.enter_context(reward.on_device())
+            yield
+
     def score(self, video: torch.Tensor, prompt: str, fps: float) -> Any:
         from gears_engine.runtime.failures import blaming
 
@@ -59,6 +72,9 @@ class CombinedReward:
                 "known_by": part.known_by(identity),
             }
         return {"parts": parts}
+
+    def _offloaded(self) -> list[Any]:
+        return [reward for reward in self.rewards if getattr(reward, "is_offloaded", False)]
 
 
 @dataclass(frozen=True)
