@@ -40,6 +40,8 @@ def result(item, rewritten="a cat, in sharp focus", winner="c0.1", fallbacks=(),
 def run(folder, results, settings=None, environment=None):
     with RunFolder(folder, Identity(settings or {})) as writer:
         writer.begin(environment or {})
+        for each in results:
+            writer.keep_image(each.item)
         return [writer.add(each) for each in results]
 
 

@@ -8,7 +8,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
@@ -23,6 +23,12 @@ class Interval(NamedTuple):
     """Of the prompts' means. None if no item has a value."""
     half_width: float | None
     """Of the 95% t interval. None with fewer than two prompts, which show no spread."""
+
+    def as_dict(self, centre: str = "mean") -> dict[str, Any]:
+        """As JSON values: the mean under the name `centre`, and the interval's two ends."""
+        if self.mean is None or self.half_width is None:
+            return {centre: self.mean, "interval_95": None}
+        return {centre: self.mean, "interval_95": [self.mean - self.half_width, self.mean + self.half_width]}
 
 
 class Paired(NamedTuple):

@@ -48,7 +48,9 @@ class Page:
         with path.open("rb") as page:
             start = page.read(_TITLE_WITHIN_BYTES)
         if start and f"<title>{self.title}</title>".encode() not in start:
-            raise InputError(f"{path} was not written by gears, so it is left as it is; move it to get a report")
+            raise InputError(
+                f"{path} was not written by gears, so it is left as it is; move it to make way for the page"
+            )
 
     def _template(self) -> str:
         parts = {

@@ -22,11 +22,6 @@ function preparedItem(written) {
   };
 }
 
-function firstFrame(image, urlOf) {
-  const picture = Object.assign(el("img"), {loading: "lazy", alt: "The first frame", src: urlOf(image.preview)});
-  return el("figure", picture, text("figcaption.muted", ["First frame", image.name].filter(Boolean).join(": ")));
-}
-
 function scoreFigures(item) {
   const terms = termsOf(item.method);
   return el("dl.figures",

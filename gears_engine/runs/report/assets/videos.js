@@ -114,3 +114,8 @@ function inStep(sides) {
   setWanted(!prefersStills.matches);
   return node;
 }
+
+function firstFrame(image, urlOf) {
+  const picture = Object.assign(el("img"), {loading: "lazy", alt: "The first frame", src: urlOf(image.preview)});
+  return el("figure", picture, text("figcaption.muted", ["First frame", image.name].filter(Boolean).join(": ")));
+}
