@@ -46,6 +46,8 @@ class Programs:
     def __call__(self, words, standard_input=""):
         """Returns what the command printed."""
         program, *arguments = words
+        if any(word.startswith("examples/") for word in arguments):
+            shutil.copytree(ROOT / "examples", "examples", dirs_exist_ok=True)
         if program in CLIS:
             return self._ours(program, arguments, standard_input)
         others = {"pip": _pip, "python": _python, "make": self._make, "uv": _uv}
@@ -79,7 +81,8 @@ class Programs:
         for entry in getattr(parsed, "lora", ()):
             _write_lora(split_prefix(entry)[1].partition(":")[0])
         for video in getattr(parsed, "videos", ()):
-            write_mp4(np.zeros((5, 32, 32, 3), np.uint8), Path(video), 8)
+            if Path(video).suffix:  # Anything else is a run.
+                write_mp4(np.zeros((5, 32, 32, 3), np.uint8), Path(video), 8)
         for entry in getattr(parsed, "transformer", ()):
             shutil.copy(next(Path(MINI.source, "transformer").glob("*.safetensors")), split_prefix(entry)[1])
         prompts = getattr(parsed, "prompts", None)
@@ -109,6 +112,8 @@ class Programs:
                 return [*small, "--model=mini"]
             case "gears", "score":
                 return [*small, "--reward=mini", "--device=cpu"]
+            case "gears", "compare":
+                return [*small, "--reward=mini", "--device=cpu"] if parsed.reward else arguments
             case "gears", "report" | "export-vbench":
                 return arguments if parsed.folder.exists() else None
             case ("gears", _) | ("gears-bench", "flops"):
