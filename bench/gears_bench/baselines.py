@@ -1,6 +1,7 @@
 """The engine's rivals: diffusers as it comes (stock), and with all options that help (tuned)."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,7 +38,9 @@ def _stock(workload: Workload) -> Iterator[Baseline]:
     if workload.spec.family.stock_class().vae_in_16_bits:
         vae = _vae_in_transformer_dtype(workload)
     with torch.no_grad():
-        yield Baseline(workload, workload.modules.transformer, vae, tuned=False)
+        yield Baseline(
+            workload, workload.modules.transformer, vae, tuned=False, tiny_decoder=_TinyDecoder(workload, tuned=False)
+        )
 
 
 @contextmanager
@@ -56,7 +59,30 @@ def _tuned(workload: Workload, fp8: bool, compile_decoder: bool) -> Iterator[Bas
     with tuned_torch(), attending_with(workload.modules.transformer, attend):
         transformer = _tuned_transformer(workload.modules.transformer, fp8=fp8)
         vae = compiled_vae(workload) if compile_decoder else sixteen_bit_vae(workload)
-        yield Baseline(workload, transformer, vae, tuned=True, attention=workload.library)
+        tiny_decoder = _TinyDecoder(workload, tuned=True)
+        yield Baseline(workload, transformer, vae, tuned=True, attention=workload.library, tiny_decoder=tiny_decoder)
+
+
+class _TinyDecoder:
+    """The plain network in 16 bits, built on first use. A tuned stack compiles it, channels-last."""
+
+    def __init__(self, workload: Workload, tuned: bool) -> None:
+        self._workload = workload
+        self._tuned = tuned
+        self._dtype = default_dtype(workload.device)
+
+    @functools.cached_property
+    def _network(self) -> torch.nn.Module:
+        network = copy.deepcopy(self._workload.tiny_network).to(self._dtype)
+        if self._tuned:
+            _make_channels_last(network)
+            network.compile(dynamic=False)
+        return network
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        """In the layout and the range of diffusers' decoders."""
+        frames = self._network(latent.transpose(1, 2).to(self._dtype))
+        return 2 * frames.transpose(1, 2) - 1
 
 
 @contextmanager
@@ -80,11 +106,15 @@ def compiled_vae(workload: Workload) -> Any:
 def sixteen_bit_vae(workload: Workload) -> Any:
     """A channels-last copy in the transformer's number type."""
     vae = _vae_in_transformer_dtype(workload)
-    for parameter in vae.parameters():
+    _make_channels_last(vae)
+    return vae
+
+
+def _make_channels_last(module: torch.nn.Module) -> None:
+    for parameter in module.parameters():
         if parameter.ndim in _CHANNELS_LAST:
             memory_format = _CHANNELS_LAST[parameter.ndim]
             parameter.data = parameter.data.contiguous(memory_format=memory_format)
-    return vae
 
 
 def sharing_weights(module: Any) -> Any:

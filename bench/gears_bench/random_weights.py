@@ -1,17 +1,18 @@
 """Stand-ins for published weights and tokenizers: the real cost, with no download and no meaning."""
 
-import string
-from collections.abc import Collection
+import tempfile
+from collections.abc import Callable, Collection
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+from gears_bench.scripted_text import WORDS
 from gears_engine.weights.loading import load_strict
 
 CONFIGS = Path(__file__).parent / "configs"
-WORDS = [first + second for first in string.ascii_lowercase for second in ["", *string.ascii_lowercase]]
-"""Every word of one or two letters."""
 
 
 def fill(
@@ -30,6 +31,23 @@ def fill(
             mean = 0.0 if name.endswith("bias") else 1.0
             state[name] = tensor.normal_(mean=mean, std=0.02, generator=generator)
     load_strict(module, state, CONFIGS, device, dtype, keep_fp32)
+
+
+def random_picture(size: tuple[int, int]) -> Image.Image:
+    """Smooth blotches of colour, to serve as a first frame."""
+    corners = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    return Image.fromarray(corners).resize(size, Image.Resampling.BICUBIC)
+
+
+def save_once(destination: Path, save: Callable[[Path], object]) -> None:
+    """It gets its name only when it is whole, so a write that was interrupted is made again."""
+    if destination.exists():
+        return
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+        unfinished = Path(scratch, destination.name)
+        save(unfinished)
+        unfinished.rename(destination)
 
 
 def word_tokenizer(size: int = 0) -> Tokenizer:

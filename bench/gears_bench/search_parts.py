@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from gears_bench import accuracy, baselines, output, timing
 from gears_bench.workload import Job, Workload
@@ -68,11 +69,17 @@ class SearchParts:
     def _time_with_slow_mllm(self, engine: Engine) -> None:
         speed = self._arguments.speed
         latency = self._arguments.mllm_latency
-        self._workload.diagnoser.latency = latency
+        self._workload.diagnoser.expected_seconds = latency
         for searches in self._arguments.mllm_searches:
             row = timing.time_engine(self._workload, engine, self._job(speed, searches))
             self._record(f"{speed}, {latency:g} s MLLM, {searches} prompts", row)
-        self._workload.diagnoser.latency = 0
+        if self._arguments.mllm_alone:
+            # The wait depends on which drafts are repaired, so one prompt is only one draw.
+            job = self._job(speed, self._arguments.mllm_alone)
+            rows = [timing.time_engine(self._workload, engine, job._replace(items=[item])) for item in job.items]
+            idle_seconds = [row["idle_seconds"] for row in rows]
+            self._figures["idle_seconds_of_prompts_alone"] = {"each": idle_seconds, "mean": fmean(idle_seconds)}
+        self._workload.diagnoser.expected_seconds = 0
 
     def _time_new_engine(self, label: str, tuning: Tuning, speed: str) -> None:
         self._workload.release_memory()

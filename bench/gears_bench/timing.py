@@ -17,11 +17,16 @@ from gears_engine.search.planning import planned_cost
 _SUSTAINED_FLOPS = 1.4e15
 """About two seconds in 16 bits: long enough for the card to settle at its power limit."""
 
+_STEPS_WITH_EVERY_FORM = 4
+"""Enough for a step at half size, one at full size, and one that reuses its guidance."""
+
 _StageSeconds = Mapping[str, float]
 
 
 def short_steps(workload: Workload, settings: Settings) -> int:
     """For one sample that shows the time of a pass."""
+    if settings.timesteps:
+        return settings.steps
     pass_flops = workload.spec.pass_flops(settings.geometry)
     steps = round(_SUSTAINED_FLOPS / settings.branches / pass_flops)
     return min(settings.steps, max(2, steps))
@@ -29,8 +34,8 @@ def short_steps(workload: Workload, settings: Settings) -> int:
 
 def time_engine(workload: Workload, engine: Engine, job: Job) -> Figures:
     """Idle time is the wall time in which the device had no stage to work on."""
-    one_step = {**job.changes, "method": "base", "steps": 1}
-    engine.generate(_warm_up_item(job), **one_step)
+    settings = workload.settings.changed(**job.changes)
+    engine.generate(_warm_up_item(job), **(job.changes | _warm_up_changes(settings)))
     before = engine.executor.stage_seconds()
 
     def work() -> _StageSeconds:
@@ -40,7 +45,6 @@ def time_engine(workload: Workload, engine: Engine, job: Job) -> Figures:
         after = engine.executor.stage_seconds()
         return {stage: seconds - before.get(stage, 0) for stage, seconds in after.items()}
 
-    settings = workload.settings.changed(**job.changes)
     with count_compiles() as compiles:
         figures, stages = _timed(workload, settings, len(job.items), work)
 
@@ -58,11 +62,7 @@ def time_engine(workload: Workload, engine: Engine, job: Job) -> Figures:
 
 def time_baseline(workload: Workload, baseline: Baseline, job: Job) -> Figures:
     settings = workload.settings.changed(**job.changes)
-    if settings.reuses_guidance:
-        # A step that reuses the guidance difference has half the rows, and so compiles anew.
-        one_sample = settings.changed(method="base", steps=2, reuse_guidance=1)
-    else:
-        one_sample = settings.changed(method="base", steps=1)
+    one_sample = settings.changed(**_warm_up_changes(settings))
 
     def warm_up() -> None:
         sample = baseline.search(_warm_up_item(job), one_sample)
@@ -142,11 +142,22 @@ def _add_shares_of_saving(rows: list[Figures]) -> None:
         after["share_of_saving_percent"] = 100 * saving / whole_saving
 
 
+def _warm_up_changes(settings: Settings) -> dict[str, Any]:
+    """For the shortest search that meets every form of pass and decode that `settings` need."""
+    changes: dict[str, Any] = {"method": "base"}
+    if settings.tiny_decoder:
+        changes = {"method": "best-of-n", "population": 3}  # With fewer, all are finalists.
+    if settings.timesteps is None:
+        has_other_passes = settings.reuses_guidance or settings.progressive
+        changes["steps"] = _STEPS_WITH_EVERY_FORM if has_other_passes else 1
+    return changes
+
+
 def _warm_up_item(job: Job) -> Item:
     """As long as the job's first prompt, but another, so that no timed prompt is in the cache."""
     words = job.items[0].prompt.split()
     backwards = " ".join(reversed(words))
-    return Item(f"{len(job.items)} {backwards}")
+    return Item(f"{len(job.items)} {backwards}", image=job.items[0].image)
 
 
 def _timed(
@@ -166,6 +177,9 @@ def _timed(
         "timed": "whole",
         "searches": searches,
         "nfe": cost.nfe,
+        "small_nfe": cost.small_nfe,
+        "decodes": cost.decodes,
+        "preview_decodes": cost.preview_decodes,
         "seconds": seconds,
         **_rates(workload, settings, seconds / searches),
         "ms_per_pass": 1000 * stages["denoise"] / searches / cost.nfe,

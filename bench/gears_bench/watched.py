@@ -1,40 +1,73 @@
-"""`gears` with a cap on its allocator and, unless an MLLM is named, a scripted one. Run by `gears-bench command`."""
+"""`gears` as `gears-bench command` runs it: perhaps with a cap on its allocator, and with stand-ins.
 
+It imports torch no sooner than `gears` does, because start-up is being timed.
+"""
+
+import atexit
 import json
+import math
 import sys
-from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
-import torch
-
-from gears_bench.workload import ScriptedDiagnoser
+from gears_bench.scripted_text import ScriptedDiagnoser
 from gears_engine import cli
-from gears_engine.startup import diagnoser_choice
+from gears_engine.cli import opening
 
 _GIB = 2**30
 
 
-def main(notes: str, cap_gib: str, *command: str) -> int:
-    """Run `command`, and write its peaks of GPU memory to the file `notes`. A `cap_gib` of 0 is no cap."""
-    cap_bytes = float(cap_gib) * _GIB
-    if cap_bytes:
-        _, total_bytes = torch.cuda.mem_get_info()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, cap_bytes / total_bytes))
-
+def main(notes_file: str, cap_gib: str, *command: str) -> int:
+    """Run `command` as this process's own, and write what the device did to `notes_file`. A cap of 0 is none."""
+    open_engine = opening.open_engine
     names_mllm = any(word.startswith("--mllm-model") for word in command)
-    with ExitStack() as patches:
-        if not names_mllm:
-            scripted = mock.patch.object(diagnoser_choice, "default_diagnoser", return_value=ScriptedDiagnoser())
-            patches.enter_context(scripted)
-        status = cli.main(command)
+    notes: dict[str, Any] = {}
 
-    peaks = {
-        "peak_allocated_gib": torch.cuda.max_memory_allocated() / _GIB,
-        "peak_reserved_gib": torch.cuda.max_memory_reserved() / _GIB,
-    }
-    Path(notes).write_text(json.dumps(peaks))
-    return status
+    def open_with_stand_ins(options: dict[str, Any], *arguments: Any) -> Any:
+        if float(cap_gib):
+            _cap_allocator(float(cap_gib) * _GIB)
+        if not names_mllm:
+            options = options | {"diagnoser": ScriptedDiagnoser()}
+        engine = open_engine(options, *arguments)
+        _accept_any_tiny_decoder()
+        _take_notes_on_closing(engine, notes)
+        return engine
+
+    atexit.register(lambda: Path(notes_file).write_text(json.dumps(notes)))
+    sys.argv[1:] = command
+    with mock.patch.object(opening, "open_engine", open_with_stand_ins):
+        return cli.main()
+
+
+def _cap_allocator(cap_bytes: float) -> None:
+    import torch
+
+    _, total_bytes = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap_bytes / total_bytes))
+
+
+def _accept_any_tiny_decoder() -> None:
+    """Random weights agree with nothing. The guard still does its work."""
+    from gears_engine.models.tiny_decoder import previews
+
+    previews.LEAST_PSNR = -math.inf
+
+
+def _take_notes_on_closing(engine: Any, notes: dict[str, Any]) -> None:
+    import torch
+
+    close = engine.close
+
+    def take_notes_and_close() -> None:
+        if engine.fault is None:
+            notes["stage_seconds"] = engine.executor.stage_seconds()
+        notes["swaps"] = engine.executor.swaps
+        notes["peak_allocated_gib"] = torch.cuda.max_memory_allocated() / _GIB
+        notes["peak_reserved_gib"] = torch.cuda.max_memory_reserved() / _GIB
+        close()
+
+    engine.close = take_notes_and_close
 
 
 if __name__ == "__main__":

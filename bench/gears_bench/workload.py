@@ -1,7 +1,6 @@
 """The job that speed is measured on: one set of weights, prompts and MLLM replies for the engine and all baselines."""
 
 import argparse
-import asyncio
 import contextlib
 import functools
 import gc
@@ -14,11 +13,18 @@ import torch
 
 from gears_bench.random_backbone import is_published, random_modules
 from gears_bench.random_reward import random_videoalign
-from gears_bench.random_weights import WORDS
-from gears_engine import Case, Diagnoser, Diagnosis, Engine, Item, Reward, Tuning, mini
+from gears_bench.random_tiny_decoder import random_tiny_network
+from gears_bench.random_weights import random_picture
+from gears_bench.scripted_text import NEGATIVE_PROMPT, WORDS, ScriptedDiagnoser
+from gears_engine import Engine, Item, Reward, Tuning, mini
 from gears_engine.cli.options import settings_from
 from gears_engine.core.settings import at_speed
 from gears_engine.models.catalog import describe
+from gears_engine.models.spec import ModelSpec
+from gears_engine.models.tiny_decoder import files as tiny_files
+from gears_engine.models.tiny_decoder.decoder import TinyDecoder
+from gears_engine.models.tiny_decoder.network import TinyNetwork
+from gears_engine.models.tiny_decoder.previews import Previews
 from gears_engine.startup.checked_backbone import build_backbone
 from gears_engine.startup.hardware import choose_device, default_dtype
 from gears_engine.startup.kernel_choice import choose_kernels
@@ -26,15 +32,11 @@ from gears_engine.startup.load import Models, set_speed
 from gears_engine.startup.needs import download_model
 from gears_engine.startup.session import open_session_on
 from gears_engine.weights.checkpoint import load_modules
+from gears_engine.weights.tensors import read_file
 from gears_kernels import attention
 from gears_kernels.kernel import Probe
 from gears_kernels.verification import verify
 
-# Fewer text tokens make cross-attention cheaper, so stand-in texts are as long as real ones.
-NEGATIVE_PROMPT = " ".join(WORDS[:136])
-"""Wan's negative prompt has 137 characters."""
-_ADDED_WORDS = 60
-"""How many a scripted diagnosis adds to its prompt."""
 _FILLER_STARTS = 300
 """Each item is lengthened from another place in `WORDS`, up to this many."""
 _FIRST_SEED = 42
@@ -55,24 +57,19 @@ class Job(NamedTuple):
     """To the workload's settings."""
 
 
-class ScriptedDiagnoser(Diagnoser):
-    """Answers after `latency` seconds, with a longer prompt that differs from candidate to candidate."""
-
-    def __init__(self, latency: float = 0) -> None:
-        self.latency = latency
-
-    async def diagnose(self, case: Case) -> Diagnosis:
-        await asyncio.sleep(self.latency)
-        start = case.seed % (len(WORDS) - _ADDED_WORDS)
-        added_words = WORDS[start : start + _ADDED_WORDS]
-        return Diagnosis(" ".join([case.original_prompt, *added_words]))
+def _with_one_expert(spec: ModelSpec) -> ModelSpec:
+    """Both have one shape, and two would not fit beside the baselines' copies. `gears-bench command` runs both."""
+    if spec.experts == 1:
+        return spec
+    defaults = replace(spec.defaults, boundary=None, guidance_2=None)
+    return replace(spec, experts=1, defaults=defaults)
 
 
 class Workload:
     """The published models get random weights at the published shapes. Any other model is loaded as it is."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        spec = describe(arguments.model)
+        spec = _with_one_expert(describe(arguments.model))
         self.spec = spec
         self._asked = settings_from(arguments)
         self.settings = spec.settings(**self._asked)
@@ -111,9 +108,18 @@ class Workload:
                 return name
         return "sdpa"
 
-    def items(self, count: int, words: int = 0) -> list[Item]:
+    @functools.cached_property
+    def tiny_network(self) -> TinyNetwork:
+        if self.is_random:
+            return random_tiny_network(self.spec, self.device)
+        file = tiny_files.locate(self.spec, download_model(self.spec).folder)
+        return TinyNetwork.from_tensors(read_file(file)).to(self.device)
+
+    def items(self, count: int, words: int = 0, has_image: bool = False) -> list[Item]:
         """No two prompts of a published model are alike, so each is encoded. Each has at least `words`."""
         prompts = self.spec.sample_prompts() or _PROMPTS
+        needs_image = has_image or self.spec.takes_image == "required"
+        image = random_picture(self.settings.size) if needs_image else None
         items = []
         for number in range(count):
             own_words = prompts[number % len(prompts)].split()
@@ -123,7 +129,7 @@ class Workload:
             start = number % _FILLER_STARTS
             added_words = WORDS[start : start + added_count]
             prompt = " ".join([*own_words, *added_words])
-            items.append(Item(prompt, seed=_FIRST_SEED + number))
+            items.append(Item(prompt, seed=_FIRST_SEED + number, image=image))
         return items
 
     def engine(self, tuning: Tuning | None = None, speed: str | None = None) -> Engine:
@@ -131,6 +137,9 @@ class Workload:
         speed = speed or self.speed
         ops, tuning = choose_kernels(self.spec, self.device, speed, tuning or self.tuning)
         backbone = build_backbone(self.spec, self.modules, ops, tuning)
+        dtype = backbone.dtype
+        # Random weights agree with nothing, so the tiny decoder's guard is left out.
+        backbone.previews = Previews(lambda: TinyDecoder(self.tiny_network, dtype, ops), is_trusted=True)
         speed_record = set_speed(backbone, speed, self.settings)
         models = Models(backbone, self.reward, tuning, record=speed_record)
         settings = self.settings.changed(**self.savings(speed))
@@ -138,7 +147,7 @@ class Workload:
 
     def savings(self, speed: str) -> dict[str, Any]:
         """The settings that a tier adds to those that were asked for."""
-        in_tier = at_speed(speed, self._asked)
+        in_tier = at_speed(speed, self._asked, self.spec.defaults)
         return {name: value for name, value in in_tier.items() if value != self._asked[name]}
 
     def release_memory(self) -> None:

@@ -41,7 +41,7 @@ def test_flops_are_the_papers_and_torchs(capfd, arguments, pflops, parameters):
 
 @pytest.mark.parametrize("name", NAMED)
 def test_the_flop_formula_equals_torchs_counter_at_any_size(name):
-    geometry = Geometry(480, 272, 81)
+    geometry = Geometry(480, 288, 81)
     assert NAMED[name].pass_flops(geometry) == counted_by_torch(NAMED[name], geometry)[0]
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import hashlib
 import json
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--local-mllm", action="store_true", help="diagnose with Qwen3.5-0.8B's shapes, not by script")
     parser.add_argument("--fp32", action="store_true", help="store the video model in fp32, as Wan's hub folders do")
+    parser.add_argument("--with-image", action="store_true", help="start from a first frame")
     output.add_arguments(parser)
     options.add_settings(parser)
     options.add_device(parser)
@@ -49,17 +50,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from gears_bench.random_backbone import is_published
-    from gears_bench.workload import NEGATIVE_PROMPT
+    from gears_bench.random_weights import random_picture
+    from gears_bench.scripted_text import NEGATIVE_PROMPT
     from gears_engine.core.video import read_video
     from gears_engine.runs.manifest import read_manifest
     from gears_engine.runs.results import read_results
     from gears_engine.startup.hardware import choose_device
 
     spec = describe(arguments.model)
-    device = choose_device(arguments.device, spec, options.settings_for(spec, arguments))
+    settings = options.settings_for(spec, arguments)
+    device = choose_device(arguments.device, spec, settings)
     if not is_published(spec) or (arguments.cap and device.type != "cuda"):
         raise InputError("--model must be a published model's name, and --cap needs a GPU")
     flags = [f"--negative-prompt={NEGATIVE_PROMPT}", *options.as_flags(arguments)]
+    if spec.is_named and spec.defaults.timesteps:
+        raise InputError("name the model that this one is distilled from, and give its --timesteps")
     flags += save_checkpoints(arguments.folder, spec, device, local_mllm=arguments.local_mllm, fp32=arguments.fp32)
     ballast = _fill_all_but(arguments.cap, device) if arguments.cap else None
 
@@ -68,19 +73,26 @@ def run(arguments: argparse.Namespace) -> None:
         notes = Path(folder, "notes.json")
         command = [sys.executable, "-m", "gears_bench.watched", str(notes), str(arguments.cap or 0)]
         command += ["generate", "a koala playing piano", "--out", str(out), *flags]
+        if arguments.with_image or spec.takes_image == "required":
+            image = Path(folder, "image.png")
+            random_picture(settings.size).save(image)
+            command.append(f"--image={image}")
         figures = _watch(command, device)
         figures |= json.loads(notes.read_bytes())
 
         (record,) = read_results(out)
         (environment,) = read_manifest(out)["environments"]
         frames, _ = read_video(out / record["video"])
+        video_sha256 = hashlib.sha256(frames.tobytes()).hexdigest()
     del ballast
 
     figures |= {
         "video": list(frames.shape),
         "search_seconds": record["seconds"],
         "offloaded": environment["offloaded"],
+        "offloaded_blocks": environment.get("offloaded_blocks"),
         "nfe": record["nfe"],
+        "video_sha256": video_sha256,
         "mllm_output_tokens": record["mllm_output_tokens"],
         "fallbacks": record["fallbacks"],
     }
@@ -104,32 +116,22 @@ def save_checkpoints(folder: Path, spec: ModelSpec, device: torch.device, local_
     from gears_bench.random_backbone import save_random_pipeline
     from gears_bench.random_mllm import save_random_mllm
     from gears_bench.random_reward import save_random_videoalign
+    from gears_bench.random_weights import save_once
     from gears_engine.startup.hardware import default_dtype
 
-    folder.mkdir(parents=True, exist_ok=True)
     model = folder / (f"{spec.name}-fp32" if fp32 else spec.name)
     dtype = torch.float32 if fp32 else default_dtype(device, spec)
-    _save_once(model, partial(save_random_pipeline, spec=spec, device=device, dtype=dtype))
+    save_once(model, partial(save_random_pipeline, spec=spec, device=device, dtype=dtype, store=folder / "parts"))
 
     reward = folder / "reward"
-    _save_once(reward, partial(save_random_videoalign, device=device, dtype=default_dtype(device)))
+    save_once(reward, partial(save_random_videoalign, device=device, dtype=default_dtype(device)))
 
     flags = [f"--model={model}", f"--reward={reward}", f"--reward-template={reward / 'template.txt'}"]
     if local_mllm:
         mllm = folder / "mllm"
-        _save_once(mllm, partial(save_random_mllm, device=device))
+        save_once(mllm, partial(save_random_mllm, device=device))
         flags.append(f"--mllm-model={mllm}")
     return flags
-
-
-def _save_once(destination: Path, save: Callable[[Path], object]) -> None:
-    """It gets its name only when it is whole, so a write that was interrupted is made again."""
-    if destination.exists():
-        return
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-        unfinished = Path(scratch, destination.name)
-        save(unfinished)
-        unfinished.rename(destination)
 
 
 def _watch(command: list[str], device: torch.device) -> output.Figures:

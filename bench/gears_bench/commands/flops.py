@@ -1,6 +1,7 @@
 """Count a search's transformer work as the paper does, and check it against torch's counter."""
 
 import argparse
+import inspect
 import re
 
 from gears_bench import output
@@ -22,7 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     spec = describe(arguments.model)
     settings = spec.settings(**options.settings_from(arguments))
-    nfe = planned_cost(settings).nfe
+    cost = planned_cost(settings)
+    nfe = cost.nfe
     per_pass = spec.pass_flops(settings.geometry)
     blocks, whole, parameters = counted_by_torch(spec, settings.geometry)
     figures = {
@@ -63,9 +65,13 @@ def counted_by_torch(spec: ModelSpec, geometry: Geometry) -> tuple[int, int, int
         inputs = {"encoder_hidden_states": torch.empty(1, spec.text_tokens, text_width)}
         if spec.control_layers:
             inputs["control_hidden_states"] = torch.empty(1, model.config.vace_in_channels, *latent.shape[2:])
-        if stock_class.takes_frames_first:
+        inputs["timestep"] = torch.empty(1)
+        takes_next_timestep = "r_timestep" in inspect.signature(model.forward).parameters
+        if takes_next_timestep:
+            inputs["timestep"] = inputs["r_timestep"] = torch.empty(1, frames)
+        if stock_class.takes_frames_first or takes_next_timestep:
             latent = latent.transpose(1, 2)
-        model(latent, timestep=torch.empty(1), **inputs)
+        model(latent, **inputs)
 
     block_flops = 0
     for module_name, flops_by_operation in counter.get_flop_counts().items():

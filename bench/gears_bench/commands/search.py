@@ -26,19 +26,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--searches", type=int, default=1, metavar="N", help="prompts per timing (1)")
     parser.add_argument("--mllm-latency", type=float, default=3, metavar="SECONDS", help="in the mllm part (3)")
     parser.add_argument(
-        "--mllm-searches", type=int, nargs="+", default=(1, 4), metavar="N", help="in the mllm part (1 4)"
+        "--mllm-searches", type=int, nargs="*", default=(1, 4), metavar="N", help="in the mllm part (1 4)"
+    )
+    parser.add_argument(
+        "--mllm-alone", type=int, default=0, metavar="N", help="in the mllm part, also N prompts one at a time (0)"
     )
     output.add_arguments(parser)
     options.add_settings(parser)
     options.add_device(parser)
     parser.epilog = (
         "The baselines use the best attention library installed, and the part same-attention runs exact on it. "
-        "tuned-8-skipping skips the passes that turbo does. With empty caches, it and tuned-8 compile for minutes."
+        "tuned-8-skipping does only the work that turbo does. With empty caches, it and tuned-8 compile for minutes."
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if min(arguments.searches, *arguments.mllm_searches) < 1:
+    if min([arguments.searches, *arguments.mllm_searches]) < 1:
         raise InputError("the number of searches must be at least 1")
     figures: output.Figures = {}
     try:

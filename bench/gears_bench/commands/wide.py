@@ -11,7 +11,7 @@ from gears_engine.cli.shell import say
 from gears_engine.core.errors import InputError
 from gears_engine.core.settings import SPEEDS
 
-_OTHER_MODELS = ("vace-1.3b", "cogvideox-2b", "wan-14b")
+_OTHER_MODELS = ("vace-1.3b", "cogvideox-2b", "wan-14b", "wan2.2-5b", "wan2.2-a14b")
 _OTHER_METHODS = ("best-of-n", "dlbs", "evosearch", "imagery")
 _SMALL = {"size": (256, 256), "frames": 17}
 CASES: dict[str, dict[str, Any]] = {
@@ -22,13 +22,19 @@ CASES: dict[str, dict[str, Any]] = {
     "256x256": {"size": (256, 256)},
     "400-tokens": {"words": 399},
     **{model: {"model": model} for model in _OTHER_MODELS},
+    "5b-image": {"model": "wan2.2-5b", "has_image": True},
+    "5b-odd-size": {"model": "wan2.2-5b", "size": (736, 544), "frames": 45},
+    "5b-odd-size-image": {"model": "wan2.2-5b", "size": (736, 544), "frames": 45, "has_image": True},
+    "i2v-a14b-odd-size": {"model": "wan2.2-i2v-a14b", "size": (720, 544), "frames": 21},
+    "anyflow-odd-size": {"model": "anyflow-1.3b", "size": (624, 624), "frames": 21, "method": "gears"},
     "base": {**_SMALL, "method": "base", "steps": 50},
     "gears": {**_SMALL, "method": "gears", "steps": 10},
     **{method: {**_SMALL, "method": method, "steps": 5, "population": 4} for method in _OTHER_METHODS},
     "64-prompts": {**_SMALL, "method": "base", "steps": 2, "prompts": 64},
 }
-"""Settings, and perhaps a `model`, a number of `prompts` and their length in `words`. Without a method, a case times
-one sample of a few steps, and scales its parts up to the default search."""
+"""Settings, and perhaps a `model`, a number of `prompts`, their length in `words`, and `has_image`.
+
+Without a method, a case times one sample of a few steps, and scales its parts up to the default search."""
 STACKS = (*SPEEDS, "tuned-16")
 
 
