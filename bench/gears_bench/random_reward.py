@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from gears_bench.random_weights import CONFIGS, WORDS, fill, word_tokenizer
+from gears_bench.random_weights import CONFIGS, fill, word_tokenizer
+from gears_bench.scripted_text import WORDS
 from gears_engine.models.videoalign import VideoAlign
 from gears_engine.models.videoalign.config import read_config
 from gears_engine.models.videoalign.files import WHOLE_MODEL
