@@ -67,7 +67,7 @@ class Baseline(IdleExecutor):
         stock_class = workload.spec.family.stock_class()
         self._model = stock_class(workload.spec, modules)
         self.embed = functools.lru_cache(16)(self._model.embed)
-        self._encode_image = functools.lru_cache(4)(self._encode_picture)
+        self.encode_image = functools.lru_cache(4)(self._encode_picture)
         self._graphs = Graphs(enabled=self._device.type == "cuda")
         self._replays: dict[object, _Replay] = {}
 
@@ -89,7 +89,7 @@ class Baseline(IdleExecutor):
         picture = rollout.conditioning.image
         with self._stage("text"):
             texts = [self.embed(prompt) for prompt in prompts]
-            image = None if picture is None else self._encode_image(picture, geometry)
+            image = None if picture is None else self.encode_image(picture, geometry)
         with self._stage("denoise"):
             x, previous = self._denoise(x, previous, rollout.steps, texts, image)
             if image is not None and self._workload.spec.keeps_first_frame_clean:

@@ -194,7 +194,7 @@ def _timed(
 
 def _rates(workload: Workload, settings: Settings, seconds: float) -> Figures:
     """TFLOP/s counts the transformer as the paper does, over the whole search."""
-    flops = planned_cost(settings).nfe * workload.spec.pass_flops(settings.geometry)
+    flops = workload.spec.search_flops(planned_cost(settings), settings)
     return {
         "seconds_per_search": seconds,
         "videos_per_hour": 3600 / seconds,

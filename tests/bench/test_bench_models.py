@@ -39,14 +39,14 @@ def test_the_published_shapes_have_the_published_parameter_counts(capfd, model, 
     assert [sum(map(torch.numel, module.parameters())) for module in modules] == parameters
 
 
-@pytest.mark.parametrize("model", ["vace-1.3b", "cogvideox-2b"])
+@pytest.mark.parametrize("model", ["vace-1.3b", "cogvideox-2b", "wan2.2-5b", "wan2.2-i2v-a14b"])
 def test_on_random_weights_the_baselines_compute_what_the_engine_does(monkeypatch, model):
     spec = replace(NAMED[model], heads=2, head_dim=32, layers=3, control_layers=NAMED[model].control_layers[:2])
     monkeypatch.setitem(NAMED, model, spec)
     monkeypatch.setattr(random_backbone, "published_config", small_config)
     monkeypatch.setattr("gears_bench.workload.random_videoalign", lambda *_: MiniReward())
     search.add_arguments(parser := argparse.ArgumentParser())
-    workload = Workload(parser.parse_args(["--model", model, "--size", "48x32", "--frames", "9", "--device", "cpu"]))
+    workload = Workload(parser.parse_args(["--model", model, "--size", "64x32", "--frames", "9", "--device", "cpu"]))
     with workload.engine() as engine:
         ours = accuracy.against_fp32(workload, engine)["engine"]
     assert ours["rollout_error"] < 1e-4
@@ -57,5 +57,8 @@ def test_on_random_weights_the_baselines_compute_what_the_engine_does(monkeypatc
     for name in ("stock", "tuned-16"):
         with baseline(name, workload) as runner:
             texts = [runner.embed(prompt) for prompt in ("a koala", "")]
-            predictions.append(runner.predict(runner.noise(0, workload.settings.geometry), 500, texts))
+            geometry = workload.settings.geometry
+            picture = workload.items(1)[0].image
+            image = None if picture is None else runner.encode_image(picture, geometry)
+            predictions.append(runner.predict(runner.noise(0, geometry), 500, texts, image))
     torch.testing.assert_close(*predictions, atol=1e-4, rtol=1e-4)

@@ -12,7 +12,13 @@ SMALL = {
         "text_dim": 24,
         "text_embed_dim": 24,
     },
-    "vae": {"base_dim": 8, "block_out_channels": [8, 8, 8, 8], "norm_num_groups": 2, "layers_per_block": 1},
+    "vae": {
+        "base_dim": 8,
+        "decoder_base_dim": 8,
+        "block_out_channels": [8, 8, 8, 8],
+        "norm_num_groups": 2,
+        "layers_per_block": 1,
+    },
     "text_encoder": {"vocab_size": 1000, "d_model": 24, "d_kv": 4, "d_ff": 32, "num_layers": 1},
 }
 

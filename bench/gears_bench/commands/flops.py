@@ -24,22 +24,23 @@ def run(arguments: argparse.Namespace) -> None:
     spec = describe(arguments.model)
     settings = spec.settings(**options.settings_from(arguments))
     cost = planned_cost(settings)
-    nfe = cost.nfe
     per_pass = spec.pass_flops(settings.geometry)
+    flops = spec.search_flops(cost, settings)
+    full_size_passes = flops / per_pass
     blocks, whole, parameters = counted_by_torch(spec, settings.geometry)
     figures = {
         "model": spec.name,
         "parameters": parameters,
-        "nfe": nfe,
+        "nfe": cost.nfe,
         "tflops_per_pass": per_pass / 1e12,
-        "pflops": _in_pflops(nfe * per_pass),
-        "torch_pflops_blocks": _in_pflops(nfe * blocks),
-        "torch_pflops_with_embeddings": _in_pflops(nfe * whole),
+        "pflops": _in_pflops(flops),
+        "torch_pflops_blocks": _in_pflops(full_size_passes * blocks),
+        "torch_pflops_with_embeddings": _in_pflops(full_size_passes * whole),
     }
     output.show(figures, arguments)
 
 
-def _in_pflops(flops: int) -> float:
+def _in_pflops(flops: float) -> float:
     """To four digits, as the paper gives them."""
     return float(f"{flops / 1e15:.4g}")
 
