@@ -135,7 +135,7 @@ class _Choice:
             return
         hazard = linear.fp8_hazard(capability)
         if hazard:
-            self.rejected["8-bit linears"] = hazard
+            self.rejected["FP8 linears"] = hazard
         else:
             self.tries_fp8 = True
 

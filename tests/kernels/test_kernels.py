@@ -227,7 +227,7 @@ def test_the_fp8_product_is_not_tried_where_it_can_stall_the_gpu(monkeypatch, ca
     monkeypatch.setattr(selection, "verify", lambda *call: tried.append(call))
     ops = select(on_gpu(), eight_bit=True)
     assert any(probe.fp8 for _, probe in tried) == ("linears" in ops.eight_bit) == is_tried
-    assert ("stall" in ops.rejected.get("8-bit linears", "")) != is_tried
+    assert ("stall" in ops.rejected.get("FP8 linears", "")) != is_tried
     assert select(on_gpu()).rejected == {}
 
 

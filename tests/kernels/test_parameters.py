@@ -6,11 +6,12 @@ from importlib import resources
 
 import pytest
 
-from gears_kernels import attention_8bit, hopper_attention, hopper_linear
+from gears_kernels import attention_8bit, hopper_attention, hopper_linear, hopper_norm
 
 STRUCTS = {
     "attention.cu": hopper_attention.Problem,
     "linear.cu": hopper_linear.Problem,
+    "norm_fp8.cu": hopper_norm.Problem,
     "quantise_attention.cu": attention_8bit.Problem,
 }
 SCALAR_TYPES = {"int": ctypes.c_int, "i64": ctypes.c_int64, "float": ctypes.c_float}
