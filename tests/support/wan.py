@@ -109,6 +109,7 @@ def save_tiny_5b(folder, heads=3, head_dim=32, vae_width=8):
         **_shared_parts(vae), scheduler=hub_scheduler(5.0), transformer=randomise(transformer), expand_timesteps=True
     )
     pipeline.save_pretrained(folder)
+    edit_json(folder / "vae" / "config.json", clip_output=False)  # The hub's has this key, which diffusers ignores.
     return folder
 
 
