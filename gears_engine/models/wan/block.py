@@ -55,7 +55,7 @@ def from_text(
     modulation = block.modulation[_FEED_FORWARD] + time[..., _FEED_FORWARD, :]
     shift, scale, gate = modulation.unbind(-2)
 
-    folded_values = text.folded_values[text.folded_slots]
+    folded_values = text.folded_values.index_select(0, text.folded_slots)
     stream = arithmetic.add_text(x, query, text.prompts, folded_values, block.text_out, eps)
 
     tokens = modulated.norm(arithmetic, stream, scale, shift, eps)
