@@ -41,7 +41,8 @@ def from_image(tmp_path_factory):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_state_grows_by_its_cosine_spectrum_in_each_frame_and_channel(open_engine, device):
-    engine = open_engine(device=device, size=(96, 64), frames=5, method="base")
+    engine = open_engine(device=device, size=(96, 64), frames=5, method="base", steps=1)
+    engine.generate("a koala")  # It leaves its history in the slot.
     small = torch.randn(1, 16, 2, 4, 6, generator=torch.Generator().manual_seed(0))
     with_history = torch.stack([from_stock(small), from_stock(small) + 1]).to(device)
     # It keeps the latent, and would add any history that had survived.
