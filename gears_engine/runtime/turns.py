@@ -93,7 +93,7 @@ class Turns:
         return work.is_gathered
 
     def _lacks_text(self, row: Row) -> bool:
-        return row.variant is None and self._encodings.needs_a_visit(row.tokens)
+        return row.done == 0 and self._encodings.needs_a_visit(row.tokens)
 
     def _step(self, first: Row, turn: Turn) -> None:
         timeline = self._worker.timeline
