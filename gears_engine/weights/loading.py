@@ -29,7 +29,8 @@ def _drop_values(module: torch.nn.Module, name: str, parameter: torch.nn.Paramet
     return torch.nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)
 
 
-torch.nn.modules.module.register_module_parameter_registration_hook(_drop_values)
+# torch's annotation leaves out that a hook may return a replacement, which its documentation allows.
+torch.nn.modules.module.register_module_parameter_registration_hook(_drop_values)  # type: ignore[arg-type]
 
 
 @contextmanager
