@@ -141,8 +141,11 @@ def require_memory(
         mllm_gpu_bytes = mllm_bytes + mllm.working_bytes if mllm and mllm.device != "cpu" else 0
         plan = plan_memory(mllm_gpu_bytes)
         reward_on_host = plan.reward_on_host
+        while_loading = len(plan.loaded_places.on_host) * block_bytes
+        # No file holds a block in 8 bits, so none can stay mapped. It has a byte for each parameter, or more.
+        in_8_bits = len(plan.expected_places.on_host) * spec.block_parameters if plan.eight_bit else 0
         # An offloaded text encoder can stay mapped in any type, since the GPU converts it.
-        host_bytes = {"the transformer": spec.experts * len(plan.loaded_places.on_host) * block_bytes}
+        host_bytes = {"the transformer": spec.experts * max(while_loading, in_8_bits)}
 
     if reward_on_host:
         host_bytes["the reward model"] = inventory.needs.reward.host_bytes(inventory.reward, dtype)

@@ -68,6 +68,8 @@ class Plan:
     """Of the blocks as they load, in 16 bits."""
     expected_places: Places = field(default_factory=Places)
     """Of the blocks in the tier's arithmetic, if the precision guard holds none back."""
+    eight_bit: bool = False
+    """Whether the blocks' linear layers will be in 8 bits."""
     reward_on_host: bool = False
     text_encoder_bytes: float = math.inf
     """What is left for the text encoder."""
@@ -118,6 +120,7 @@ def plan(
         block_budget=block_budget,
         loaded_places=places(loaded_block),
         expected_places=places(final_block),
+        eight_bit=eight_bit,
         reward_on_host=reward_on_host,
         text_encoder_bytes=text_encoder_bytes,
         allows_graphs=allows_graphs,

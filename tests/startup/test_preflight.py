@@ -158,6 +158,20 @@ def test_weights_that_stay_mapped_from_their_files_take_no_memory(server, parame
         on_cpu()
 
 
+def test_offloaded_blocks_in_8_bits_cannot_stay_mapped(server, parameters, tmp_path, monkeypatch):
+    server.repositories[WAN.source] = wan_files(tmp_path / "16-bit", parameters, 2)
+    monkeypatch.setattr(capacity, "free_memory_bytes", lambda: 1e9)
+
+    def require(eight_bit):
+        plan = memory.plan(WAN, WAN.defaults.geometry, 2, free=0, reward_bytes=0, eight_bit=eight_bit)
+        needs = Needs(WAN, WAN.defaults, resolve_reward("mini"))
+        preflight.require_room(needs, GPU, torch.bfloat16, plan_memory=lambda _: plan, mllm=None)
+
+    require(eight_bit=False)
+    with pytest.raises(InputError, match=r"1\.4 GB for the transformer"):
+        require(eight_bit=True)
+
+
 def test_scoring_alone_is_refused_before_its_download_too(server, monkeypatch):
     monkeypatch.setattr(capacity, "free_memory_bytes", lambda: 8e9)
     with pytest.raises(InputError, match=r"9\.0 GB for the reward model"):
