@@ -87,10 +87,10 @@ def test_a_checkpoint_is_found_by_its_hub_id_and_one_format_of_its_weights_is_en
     folder, model, _ = tiny_clip
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
     older = shutil.copytree(folder, folder.parent / "older", ignore=shutil.ignore_patterns("*.safetensors"))
-    expected = loaded(folder).score(ramp(), "a fox", 8)
+    expected = loaded(folder).score(ramp(), "a fox", 8).item()
     with serving({"lab/pick": folder, "lab/older": older}, folder.parent, monkeypatch):
         for name in ("lab/pick", "lab/older"):
-            assert loaded(name).score(ramp(), "a fox", 8) == pytest.approx(expected, abs=1e-5)
+            assert loaded(name).score(ramp(), "a fox", 8).item() == pytest.approx(expected, abs=1e-5)
         assert not list(resolve_reward("lab/pick").fetch().location.glob("*.bin"))
 
 

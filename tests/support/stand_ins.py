@@ -90,7 +90,7 @@ class Programs:
             stand_in = Path(prompts) if Path(prompts).suffix in _PROMPT_FILES else Path("prompts.txt")
             stand_in.write_text(_PROMPT_FILES[stand_in.suffix])
             arguments = [*arguments, f"--prompts={stand_in}"]
-        model = getattr(parsed, "model", "mini")
+        model = getattr(parsed, "model", None) or "mini"
         if model not in NAMED and not Path(model).is_dir():
             arguments = [*arguments, "--model=mini"]
         if getattr(parsed, "mllm_url", None):
