@@ -97,7 +97,9 @@ class SearchRun:
         started = time.perf_counter()
         item = self._item
         method = self._settings.method
-        log.info("Search %d starts: %s for %.200r with seed %d", self._number, method, item.prompt, item.seed)
+        # As a repr, so that a prompt cannot forge a line of the log.
+        asked = f"{method} for {item.prompt!r:.200} with seed {item.seed}"
+        log.info("Search %d starts: %s", self._number, asked)
 
         executor = self._executor(journal_writer)
         try:

@@ -48,7 +48,8 @@ class Encodings:
 
     def encode_in_one_visit(self, prompts: Iterable[Tokens], slots: int) -> None:
         """Run the text encoder on the first of `prompts` that it has not seen."""
-        unseen = [tokens for tokens in dict.fromkeys(prompts) if tokens not in self._encoder_outputs]
+        distinct = dict.fromkeys(prompts)
+        unseen = [tokens for tokens in distinct if tokens not in self._encoder_outputs]
         visit = unseen[:_PROMPTS_PER_VISIT]
         with self._timeline.stage("text"):
             outputs = self._backbone.text_rows_of_many(visit)
@@ -58,9 +59,12 @@ class Encodings:
     def text(self, tokens: Tokens, expert: int, slots: int) -> Any:
         """The text encoder runs once for both experts."""
 
+        def encode() -> Tensor:
+            return self._backbone.text_rows(tokens)
+
         def project() -> Any:
             with self._timeline.stage("text"):
-                rows = self._encoder_outputs.get(tokens, lambda: self._backbone.text_rows(tokens), slots)
+                rows = self._encoder_outputs.get(tokens, encode, slots)
                 return self._backbone.project_text(rows, expert)
 
         return self._projections.get((tokens, expert), project, slots)

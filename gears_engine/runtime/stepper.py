@@ -31,7 +31,8 @@ class Stepper:
 
     def seat(self, lane: Lane, queue: Sequence[Work]) -> list[Row]:
         """Give the lane's slots to its first rows in `queue`, and return those that have one."""
-        own_rows = (row for row in queue if isinstance(row, Row) and row.rollout.batch_key == lane.key)
+        all_rows = (work for work in queue if isinstance(work, Row))
+        own_rows = (row for row in all_rows if row.rollout.batch_key == lane.key)
         rows = list(itertools.islice(own_rows, lane.slots))
         for row in lane.batcher.in_the_way(rows):
             with self._worker.failing(row.future):

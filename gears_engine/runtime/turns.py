@@ -118,7 +118,8 @@ class Turns:
             self._stepper.step(lane, batch)
 
     def _encode_waiting_prompts(self, first: Row, slots: int) -> None:
-        waiting = [work for work in self._scheduler.queue if isinstance(work, Row) and work.done == 0]
+        rows = [work for work in self._scheduler.queue if isinstance(work, Row)]
+        waiting = [row for row in rows if row.done == 0]
         prompts = [tokens for row in [first, *waiting] for tokens in row.tokens]
         self._encodings.encode_in_one_visit(prompts, slots)
 

@@ -45,9 +45,9 @@ def test_slow_work_is_timed_once_and_shared_among_its_passes(open_engine, monkey
         clock[0] += SLOW.pass_seconds * size * branches
         step(self, size, variant, branches)
 
-    def slow_decode(self):
+    def slow_decode(self, preview=False):
         clock[0] += SLOW.decode_seconds
-        return decode(self)
+        return decode(self, preview)
 
     monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(Runner, "_step", slow_step)
@@ -57,6 +57,29 @@ def test_slow_work_is_timed_once_and_shared_among_its_passes(open_engine, monkey
     engine.generate("a koala")
     assert warm_up_seconds == (10 if "guidance" in options else 60) + 30
     assert engine.estimate().seconds == clock[0] - warm_up_seconds
+
+
+def test_half_size_passes_and_previews_are_timed_apart(monkeypatch):
+    clock, step, decode = [0.0], Runner._step, Decoder._decode_once
+
+    def slow_step(self, size, variant, branches):
+        clock[0] += branches * (10 if self._geometry.width == 64 else 1)
+        step(self, size, variant, branches)
+
+    def slow_decode(self, preview=False):
+        clock[0] += 7 if preview else 30
+        return decode(self, preview)
+
+    monkeypatch.setattr(pacing, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(Runner, "_step", slow_step)
+    monkeypatch.setattr(Decoder, "_decode_once", slow_decode)
+    savings = {"progressive": True, "tiny_decoder": True}
+    with Engine.from_pretrained("mini", device="cpu", steps=6, frames=1, population=3, **savings) as engine:
+        engine.generate("a red circle")  # The first search also checks the tiny decoder.
+        before = clock[0]
+        result = engine.generate("a red circle")
+        assert result.cost.small_nfe and result.cost.preview_decodes
+        assert engine.estimate().seconds == clock[0] - before
 
 
 def test_timing_changes_no_result_and_is_no_part_of_a_search(open_engine, monkeypatch):
