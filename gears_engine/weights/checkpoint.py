@@ -27,6 +27,8 @@ from gears_engine.weights.tensors import Stored, Weights, misfits, read_file, re
 from gears_engine.weights.tokenizer import load_tokenizer
 
 PARTS = ("transformer", "vae", "text_encoder")
+_LEFTOVER_KEYS = {"clip_output"}
+"""Published configs have these, and diffusers ignores them with a warning that blames the user's file."""
 _BLOCK = re.compile(r"(\w*blocks)\.(\d+)\.")
 
 
@@ -60,7 +62,7 @@ def empty_module(spec: StoredModel, part: str, config: dict[str, Any]) -> Any:
     module_class = resolve_name(getattr(spec.networks, kind))
     with without_weights():
         if part != "text_encoder":
-            return module_class.from_config(config)
+            return module_class.from_config({key: config[key] for key in config.keys() - _LEFTOVER_KEYS})
         # Eager attention, because cuDNN's would build a plan for every new prompt length.
         return module_class(module_class.config_class(**config, attn_implementation="eager"))
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from gears_engine import CheckpointError
 from gears_engine.models.catalog import describe
-from gears_engine.weights.checkpoint import load_modules
+from gears_engine.weights.checkpoint import empty_module, load_modules
 from tests.support.plugins import same_result
 
 WEIGHTS = {
@@ -88,6 +88,14 @@ def test_a_sharded_hub_checkpoint_gives_the_same_video_and_records_its_revision(
     assert requests[-1][:2] == ("someone/wan", "abc123")
     assert engine.environment["revisions"]["model"] == "abc123"
     assert same_result(engine.generate("a cat"), open_engine(method="base").generate("a cat"))
+
+
+def test_a_key_that_the_hubs_configs_have_left_over_gives_no_warning(tiny_wan, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("diffusers.configuration_utils.logger.warning", warnings.append)
+    for key in ("clip_output", "unheard_of"):
+        empty_module(describe(str(tiny_wan)), "vae", {"base_dim": 8, key: False})
+    assert warnings and all("unheard_of" in warning for warning in warnings)
 
 
 def test_sixteen_bit_loading_keeps_in_fp32_what_diffusers_does(tiny_wan):
