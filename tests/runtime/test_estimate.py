@@ -74,7 +74,7 @@ def test_half_size_passes_and_previews_are_timed_apart(monkeypatch):
     monkeypatch.setattr(Runner, "_step", slow_step)
     monkeypatch.setattr(Decoder, "_decode_once", slow_decode)
     savings = {"progressive": True, "tiny_decoder": True}
-    with Engine.from_pretrained("mini", device="cpu", steps=6, frames=1, population=3, **savings) as engine:
+    with Engine.from_pretrained("mini", device="cpu", steps=6, frames=5, population=3, **savings) as engine:
         engine.generate("a red circle")  # The first search also checks the tiny decoder.
         before = clock[0]
         result = engine.generate("a red circle")
