@@ -33,7 +33,7 @@ def is_published(spec: ModelSpec) -> bool:
 def published_config(spec: ModelSpec, part: str) -> dict[str, Any]:
     _owner, _, repository = spec.source.partition("/")
     folder = CONFIGS / _SAME_CONFIGS.get(repository, repository)
-    return read_json(folder / f"{_kind_of(part)}.json")
+    return read_json(folder / f"{part}.json")
 
 
 def random_modules(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Modules:
@@ -43,7 +43,7 @@ def random_modules(spec: ModelSpec, device: torch.device, dtype: torch.dtype) ->
 
 def save_random_pipeline(folder: Path, spec: ModelSpec, device: torch.device, dtype: torch.dtype, store: Path) -> None:
     """Parts with one config are written once, to `store`, and linked. So two experts have equal weights."""
-    empty_parts = {part: empty_module(spec, part, published_config(spec, part)) for part in parts_of(spec)}
+    empty_parts = {part: empty_module(spec, part, published_config(spec, _kind_of(part))) for part in parts_of(spec)}
     modules = Modules(tokenizer=_tokenizer(), **empty_parts)
     stock_class = spec.family.stock_class()
     stock_class(spec, modules).pipeline.save_config(folder)
@@ -52,7 +52,9 @@ def save_random_pipeline(folder: Path, spec: ModelSpec, device: torch.device, dt
         save_file(random_tiny_network(spec, device).half().state_dict(), folder / OWN_FILE)
 
     for part, empty in empty_parts.items():
-        description = json.dumps([type(empty).__name__, published_config(spec, part), str(dtype)], sort_keys=True)
+        description = json.dumps(
+            [type(empty).__name__, published_config(spec, _kind_of(part)), str(dtype)], sort_keys=True
+        )
         digest = hashlib.sha256(description.encode()).hexdigest()
         stored = store / f"{_kind_of(part)}-{digest[:8]}"
         save_once(stored, partial(_save_part, spec=spec, part=part, device=device, dtype=dtype))
@@ -64,7 +66,7 @@ def _save_part(folder: Path, spec: ModelSpec, part: str, device: torch.device, d
 
 
 def _random_part(spec: ModelSpec, part: str, device: torch.device, dtype: torch.dtype) -> Any:
-    module = empty_module(spec, part, published_config(spec, part))
+    module = empty_module(spec, part, published_config(spec, _kind_of(part)))
     part_dtype, keep_fp32 = precision_of(part, module, dtype)
     fill(module, device, part_dtype, seed=PARTS.index(_kind_of(part)), keep_fp32=keep_fp32)
     if part == "text_encoder":

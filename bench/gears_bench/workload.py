@@ -135,7 +135,7 @@ class Workload:
     def engine(self, tuning: Tuning | None = None, speed: str | None = None) -> Engine:
         """On the workload's weights, which are loaded once for all contenders. It has no self-check."""
         speed = speed or self.speed
-        ops, tuning = choose_kernels(self.spec, self.device, speed, tuning or self.tuning)
+        ops, tuning = choose_kernels(self.spec, self.device, speed, tuning or self.tuning, self.settings.geometry)
         backbone = build_backbone(self.spec, self.modules, ops, tuning)
         dtype = backbone.dtype
         # Random weights agree with nothing, so the tiny decoder's guard is left out.
