@@ -19,10 +19,15 @@ def open_engine(options: dict[str, Any], first_image: Picture | None = None) -> 
     The reward and a local MLLM may still be loading when it returns: see `Engine.ready`.
     """
     create_context_in_background(options["device"])
-    with stage("importing the engine"), process.importing():
-        from gears_engine.engine import Engine
-        from gears_engine.startup.choices import checked_choices
-        from gears_engine.startup.session import open_session
+    with process.without_full_collections():
+        with stage("importing the engine"):
+            from gears_engine.engine import Engine
+            from gears_engine.startup.choices import checked_choices
+            from gears_engine.startup.session import open_session
+        process.set_aside_live_objects(collect_first=False)
 
-    choices = checked_choices(**options)
-    return Engine(open_session(choices, first_image=first_image, hurried=True))
+        session = open_session(checked_choices(**options), first_image=first_image, hurried=True)
+        engine = Engine(session)
+        with stage("collecting garbage"):
+            process.set_aside_live_objects(collect_first=True)
+    return engine

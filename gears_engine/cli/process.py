@@ -17,6 +17,7 @@ from gears_engine.core import plugins
 
 _STOP_SECONDS = 8
 """How long a command has to stop by itself after a signal."""
+_NEVER = 2**30
 
 
 @dataclass
@@ -52,17 +53,25 @@ def take_over(status_after_signal: int) -> None:
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """Keep the collector from walking through the libraries' objects, which takes a fifth of their import."""
+def without_full_collections() -> Iterator[None]:
+    """For start-up, where the collector's walks through the libraries' objects take about a second."""
     if not _THIS.is_owned:
         yield
         return
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], thresholds[1], _NEVER)
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
+
+
+def set_aside_live_objects(*, collect_first: bool) -> None:
+    """No later collection walks through them. Garbage among them would stay, so collect if it may hold weights."""
+    if _THIS.is_owned:
+        if collect_first:
+            gc.collect()
         gc.freeze()
-        gc.enable()
 
 
 def skip_teardown() -> None:

@@ -77,11 +77,25 @@ def with_the_folders_defaults(arguments: argparse.Namespace, manifest: Record | 
     if manifest is None:
         return arguments
     defaults = {"seed": manifest["default_seed"], **manifest["former_defaults"]}
+    if arguments.mllm_url is None:
+        defaults["mllm_model"] = _chosen_local_mllm(manifest)
     values = dict(vars(arguments))
     for name, default in defaults.items():
         if values.get(name) is None:
             values[name] = default
     return argparse.Namespace(**values)
+
+
+def _chosen_local_mllm(manifest: Record) -> str | None:
+    """The one that an earlier command ran on a GPU. Left to itself, another GPU or release may choose differently."""
+    from gears_engine.diagnosis.local import MODELS
+
+    if not manifest["environments"]:
+        return None
+    diagnoser = manifest["environments"][-1].get("diagnoser") or {}
+    # A named model always runs on the GPU, so one that had no room there is left to be chosen again.
+    was_on_a_gpu = diagnoser.get("kind") == "local" and diagnoser.get("device") != "cpu"
+    return diagnoser["model"] if was_on_a_gpu and diagnoser.get("model") in MODELS else None
 
 
 def identity_from(

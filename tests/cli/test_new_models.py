@@ -15,7 +15,9 @@ from gears_engine.core.video import encode_video
 from gears_engine.models import catalog
 from gears_engine.runs.latents import read_latent
 from gears_engine.runs.results import read_results
+from gears_engine.weights.hub import cache_only
 from tests.support.chat_server import HANG, ChatServer
+from tests.support.hub_server import serving
 from tests.support.own_code import forget_code, save_own_code
 from tests.support.runs import Run, contents, rewrite, until
 from tests.support.wan import save_tiny_5b, save_tiny_a14b, tiny_photo
@@ -126,3 +128,18 @@ def test_a_time_limit_ends_a_search_with_a_video_that_counts_as_done(home, tmp_p
     assert len(record["candidates"]) < 6
     assert main(command) == 0
     assert json.loads(capsys.readouterr().out)["done_earlier"] == 1
+
+
+@pytest.mark.parametrize(("folder", "video"), [("i2v", "1088x352"), ("5b", "1632x544")])
+def test_download_fetches_all_that_doctor_and_an_offline_run_need(home, tmp_path, monkeypatch, capsys, folder, video):
+    flags = ["--model=tiny/model", "--reward=mini", "--no-diagnosis", *SMALL]
+    image = f"--image={home}/wide.png"
+    with serving({"tiny/model": home / folder}, tmp_path, monkeypatch):
+        assert main(["doctor", *flags]) == 1
+        assert main(["download", *flags]) == 0
+        assert main(["doctor", *flags, image]) == 0
+        assert f"90x30, for a video of {video}" in capsys.readouterr().out
+        assert main(["doctor", *flags, f"--image={home}/prompts.csv"]) == 1
+        with cache_only():
+            small = ["--size=32x32", "--method=base", "--steps=2"]
+            assert main(["generate", "a koala", *flags, image, *small, f"--out={tmp_path}/run"]) == 0

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 from gears_engine.cli import main
-from gears_engine.runs.manifest import read_manifest
+from gears_engine.cli.request import with_the_folders_defaults
+from gears_engine.runs.identity import Identity
+from gears_engine.runs.manifest import new_manifest, read_manifest
 from gears_engine.runs.results import read_results
 from tests.support.runs import contents, whole_results
 from tests.support.scripted_runs import MINI, WEIGHTS, files_in
@@ -146,3 +149,20 @@ def test_a_model_folder_keeps_its_earlier_shift_and_is_known_by_its_content_from
         weights.write(b"\1\1")
     assert (generate(model), generate(copy)) == (2, 0)
     assert "model has changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "flags", "wanted"),
+    [
+        ("Qwen/Qwen3.5-2B", "cuda:0", {}, "Qwen/Qwen3.5-2B"),
+        ("Qwen/Qwen3.5-2B", "cuda:0", {"mllm_model": "mine"}, "mine"),
+        ("Qwen/Qwen3.5-2B", "cuda:0", {"mllm_url": "a server"}, None),
+        ("Qwen/Qwen3.5-0.8B", "cpu", {}, None),
+        ("a/strangers-model", "cuda:0", {}, None),
+    ],
+)
+def test_a_folder_keeps_the_default_mllm_that_it_ran_on_a_gpu(model, device, flags, wanted):
+    environment = {"diagnoser": {"kind": "local", "model": model, "device": device}}
+    manifest = new_manifest(Identity()) | {"environments": [environment]}
+    arguments = Namespace(**{"mllm_model": None, "mllm_url": None, **flags})
+    assert with_the_folders_defaults(arguments, manifest).mllm_model == wanted
