@@ -78,7 +78,8 @@ class SearchParts:
             job = self._job(speed, self._arguments.mllm_alone)
             rows = [timing.time_engine(self._workload, engine, job._replace(items=[item])) for item in job.items]
             idle_seconds = [row["idle_seconds"] for row in rows]
-            self._figures["idle_seconds_of_prompts_alone"] = {"each": idle_seconds, "mean": fmean(idle_seconds)}
+            self._figures["idle_seconds_of_prompts_alone"] = idle_seconds
+            self._figures["mean_idle_seconds_alone"] = fmean(idle_seconds)
         self._workload.diagnoser.expected_seconds = 0
 
     def _time_new_engine(self, label: str, tuning: Tuning, speed: str) -> None:

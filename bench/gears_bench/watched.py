@@ -61,7 +61,8 @@ def _take_notes_on_closing(engine: Any, notes: dict[str, Any]) -> None:
 
     def take_notes_and_close() -> None:
         if engine.fault is None:
-            notes["stage_seconds"] = engine.executor.stage_seconds()
+            for stage, seconds in engine.executor.stage_seconds().items():
+                notes[f"{stage}_seconds"] = seconds
         notes["swaps"] = engine.executor.swaps
         notes["peak_allocated_gib"] = torch.cuda.max_memory_allocated() / _GIB
         notes["peak_reserved_gib"] = torch.cuda.max_memory_reserved() / _GIB

@@ -13,4 +13,4 @@ def test_a_run_that_names_no_mllm_gets_the_scripted_one_and_leaves_notes(tmp_pat
     subprocess.run([sys.executable, "-m", "gears_bench.watched", tmp_path / "notes.json", "0", *command], check=True)
     (environment,) = read_manifest(tmp_path / "run")["environments"]
     assert environment["diagnoser"]["class"] == "ScriptedDiagnoser"
-    assert json.loads((tmp_path / "notes.json").read_bytes())["stage_seconds"]["denoise"] > 0
+    assert json.loads((tmp_path / "notes.json").read_bytes())["denoise_seconds"] > 0

@@ -90,7 +90,6 @@ def run(arguments: argparse.Namespace) -> None:
         "video": list(frames.shape),
         "search_seconds": record["seconds"],
         "offloaded": environment["offloaded"],
-        "offloaded_blocks": environment.get("offloaded_blocks"),
         "nfe": record["nfe"],
         "video_sha256": video_sha256,
         "mllm_output_tokens": record["mllm_output_tokens"],
