@@ -106,7 +106,7 @@ def _examine_run(choices: Choices, spec: ModelSpec, settings: Settings, findings
         line.text = _device_in_words(device, spec)
     if device is not None:
         with findings.check("kernels") as line:
-            line.text = _try_kernels(choices, spec, device)
+            line.text = _try_kernels(choices, spec, settings, device)
         if device.type == "cuda":
             with findings.check("memory") as line:
                 placement = hardware.plan_memory(spec, settings, device, reward, eight_bit=choices.speed != "exact")
@@ -191,8 +191,8 @@ def _placement_in_words(placement: memory.Plan, spec: ModelSpec) -> str:
     return ", ".join(parts)
 
 
-def _try_kernels(choices: Choices, spec: ModelSpec, device: torch.device) -> str:
-    ops, tuning = kernel_choice.choose_kernels(spec, device, choices.speed, choices.tuning)
+def _try_kernels(choices: Choices, spec: ModelSpec, settings: Settings, device: torch.device) -> str:
+    ops, tuning = kernel_choice.choose_kernels(spec, device, choices.speed, choices.tuning, settings.geometry)
     chosen = dict(ops.chosen)
     chosen["compile"] = "on" if tuning.compile else "off"
     chosen["graphs"] = "on" if tuning.graphs else "off"

@@ -53,13 +53,5 @@ def file_entries(name: str, value: Any, wanted: str) -> list[str]:
     return [path_text(name, entry, wanted) for entry in entries]
 
 
-def require_reward(reward: Any) -> None:
-    if isinstance(reward, type):
-        raise InputError(f"a reward must be an object, not a class: pass {reward.__name__}()")
-    can_score = callable(getattr(reward, "score", None))
-    if reward is not None and not can_score:
-        path_text("a reward", reward, wanted="a folder, a hub id or an object with a score method")
-
-
 def _wrong(name: str, value: object, wanted: str) -> InputError:
     return InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from gears_engine.core.stages import stage
 from gears_engine.core.tuning import Tuning
 from gears_engine.models.model_files import ModelFiles
 from gears_engine.rewards import FetchedReward
@@ -27,7 +28,9 @@ def fetch_all(plan: Plan) -> Fetched:
     choices = plan.choices
 
     spec.with_negative_prompt(plan.settings)  # This puts it in the cache, if it is the model's own.
-    ops, tuning = kernel_choice.choose_kernels(spec, plan.device, choices.speed, choices.tuning)
+    with stage("kernel self-tests"):
+        geometry = plan.settings.geometry
+        ops, tuning = kernel_choice.choose_kernels(spec, plan.device, choices.speed, choices.tuning, geometry)
     own = check_own_files(
         spec, plan.settings, loras=choices.loras, transformer=choices.transformer, asked=choices.changes
     )

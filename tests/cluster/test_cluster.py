@@ -102,8 +102,8 @@ def test_the_error_of_the_last_worker_ends_the_run(dispatch, unloadable, error):
 
 def test_a_worker_whose_node_has_other_weights_makes_nothing(cluster, tmp_path):
     class OneStaleNode(StubWorker):
-        def open(self, options, folder):
-            ready = super().open(options, folder)
+        def open(self, options, folder, code):
+            ready = super().open(options, folder, code)
             weights = "stale" if self._engine._is_first("stale") else "current"
             return ready._replace(environment={**ready.environment, "fingerprints": {"model": weights}})
 

@@ -14,8 +14,7 @@ from pathlib import Path
 import pytest
 
 from gears_engine import Diagnosis, Item, Tuning
-from gears_engine.cli import main
-from gears_engine.cli.commands import generate
+from gears_engine.cli import main, request
 from gears_engine.core.journal import Journal
 from gears_engine.diagnosis import local
 from gears_engine.mini import MiniReward
@@ -185,7 +184,7 @@ def stall(phase):
         program = "import sys, time; print('stalled', file=sys.stderr, flush=True); time.sleep(60)"
         local._WORKER = "-c", program
     elif phase == "download":
-        generate.describe = deaf
+        request.describe = deaf
     else:
         Lanes._open = busy
 
@@ -193,8 +192,9 @@ def stall(phase):
 def test_a_signal_stops_every_phase_in_ten_seconds_and_leaves_nothing_running(tiny_wan, tmp_path):
     with contextlib.ExitStack() as stack:
         runs = {}
+        (tmp_path / "config.json").write_text("{}")  # Enough of an MLLM for its process to be started.
         for phase in ("diagnoser", "download", "warm-up"):
-            diagnosis = "--mllm-model=any/model" if phase == "diagnoser" else "--no-diagnosis"
+            diagnosis = f"--mllm-model={tmp_path}" if phase == "diagnoser" else "--no-diagnosis"
             arguments = ["generate", "a koala", f"--out={tmp_path / phase}", diagnosis, *tiny_flags(tiny_wan)]
             runs[phase] = stack.enter_context(
                 Run(arguments, tmp_path / f"{phase}.log", functools.partial(stall, phase))
