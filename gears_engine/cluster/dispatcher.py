@@ -145,12 +145,12 @@ class Dispatcher:
             match event:
                 case str():
                     log.info("Worker %d: %s", seat.number, event)
-                case Entry(name, key, data):
+                case Entry(name, key, data) if name in items:  # A rollout can end after its search has.
                     self._folder.keep(items[name], key, data)
                 case Ended(_, DeviceError() | EndpointError() as error):
                     fatal_errors.append(error)
                 case Ended(name, outcome):
-                    item = items[name]
+                    item = items.pop(name)
                     seat.items.remove(item)
                     seat.losses = 0
                     self._end(item, outcome, seat)

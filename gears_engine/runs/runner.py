@@ -53,7 +53,8 @@ class _Job:
     settings: Mapping[str, Any]
     keywords: Mapping[str, Any]
     search: Future[Result] | None = field(default=None, init=False)
-    is_removed: bool = field(default=False, init=False)
+    is_over: bool = field(default=False, init=False)
+    """It was committed, has failed or was removed, so its journal takes no more entries."""
 
 
 class Runner:
@@ -112,7 +113,7 @@ class Runner:
                 self._urgent.pop(name, None)
                 job = self._running.pop(name, None)
                 if job and job.search:
-                    job.is_removed = True
+                    job.is_over = True
                     job.search.cancel()
             self._folder.remove(names)
 
@@ -162,7 +163,7 @@ class Runner:
     def _start(self, job: _Job) -> None:
         def keep(key: str, entry: bytes) -> None:
             with self._lock:
-                if not job.is_removed:  # A search takes a moment to notice that it was removed.
+                if not job.is_over:  # A rollout can end after its search has.
                     self._folder.keep(job.item, key, entry)
 
         try:
@@ -208,15 +209,19 @@ class Runner:
             with self._lock:
                 if self._is_running(job):
                     record = self._folder.add(Packed(record, files))
-                    del self._running[item_name(job.item)]
+                    self._end(job)
                     self._observer.committed(job.item, record)
 
     def _fail(self, job: _Job, error: Exception) -> None:
         with uninterrupted(), self._lock:
             if self._is_running(job):
                 self._folder.fail(job.item, error, explain(error))
-                del self._running[item_name(job.item)]
+                self._end(job)
                 self._observer.failed(job.item, error)
+
+    def _end(self, job: _Job) -> None:
+        job.is_over = True
+        del self._running[item_name(job.item)]
 
     def _is_running(self, job: _Job) -> bool:
         return self._running.get(item_name(job.item)) is job

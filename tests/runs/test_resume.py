@@ -15,6 +15,7 @@ import pytest
 
 from gears_engine import Diagnosis, Item, Tuning
 from gears_engine.cli import main, request
+from gears_engine.cli.commands import generate
 from gears_engine.core.journal import Journal
 from gears_engine.diagnosis import local
 from gears_engine.mini import MiniReward

@@ -131,6 +131,7 @@ def test_a_removed_item_leaves_nothing_in_whatever_state_it_was(runner, engine, 
         assert running.cancelled()
         kept.finish()
         assert [engine.next_ending() for _ in range(3)] == ["done", "failed failed", "kept"]
+        kept.journal.write("late", b"work")
         (record,) = read_results(tmp_path)
         assert item_files(tmp_path) == sorted([record["video"], record["image"]["file"], record["image"]["preview"]])
 
