@@ -44,8 +44,6 @@ def to_scores(answer: Answer, weights: Sequence[float]) -> Scores | None:
     steering, named = _read(answer, weights)
     if not all(math.isfinite(score) for score in steering.values()):
         return None
-    if not named:
-        return Scores(**steering)
     recorded = {name: score if math.isfinite(score) else None for name, score in named.items()}
     return Scores(**steering, named=recorded)
 

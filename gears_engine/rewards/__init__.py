@@ -6,6 +6,7 @@ A name is plain text, so a Ray worker resolves it just as the driver does. Impor
 import os
 from pathlib import Path
 
+from gears_engine.core.errors import InputError
 from gears_engine.core.plugins import is_reference
 from gears_engine.rewards.checkpoint import CheckpointSource, holds_videoalign
 from gears_engine.rewards.choice import OneReward, RewardChoice, weighted_rewards
@@ -94,4 +95,17 @@ def _source(reward: OneReward, template: Path | None) -> RewardSource:
         return ClipSource(SIGLIP)
     if is_reference(reward):
         return PluginSource(reward)
+    _refuse_slip(reward)
     return CheckpointSource(reward, template)
+
+
+def _refuse_slip(reward: str) -> None:
+    """What is plainly no checkpoint should not be looked for on the hub."""
+    if Path(reward).expanduser().is_dir():
+        return
+    if reward.endswith(".py") or ".py:" in reward:
+        raise InputError(f"a reward in a file is named as FILE.py:NAME or FILE.py:NAME:WEIGHT, not {reward!r}")
+    if "/" not in reward:
+        raise InputError(
+            f"a reward must be videoalign, siglip, mini, a folder, a hub id or MODULE:NAME, not {reward!r}"
+        )

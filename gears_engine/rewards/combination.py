@@ -133,7 +133,7 @@ class CombinedSource:
         return _joint_identity(self.parts, [part.source.known_identity() for part in self.parts])
 
     def list_files(self) -> Listing | None:
-        sizes = {}
+        sizes: dict[str, int] = {}
         missing_bytes = 0
         for source in self._with_files():
             listing = source.list_files()

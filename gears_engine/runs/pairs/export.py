@@ -168,5 +168,5 @@ def _why_none(run: Path, rule: PairRule, exported: Exported, score_names: list[s
     if exported.damaged:
         return f"every item of {run} that has a pair has a missing or changed file"
     if exported.filtered_out:
-        return f"none of the {exported.filtered_out:,} items has two videos that differ in score and pass the filters"
+        return f"no item of {run} has two videos that differ in score and pass the filters"
     return f"no item of {run} has two videos to compare; make the run with --keep-candidates and several candidates"
