@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gears_engine.core.types import Geometry
 from gears_engine.models.backbone import Backbone, DecodeMode
+from gears_engine.models.latent_decoder import LatentDecoder
 from gears_engine.runtime.graphs import Graphs
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 class Decoder:
     """It decodes one latent at a time, which keeps each video independent of the others."""
 
-    def __init__(self, backbone: Backbone, geometry: Geometry) -> None:
+    def __init__(self, backbone: Backbone | LatentDecoder, geometry: Geometry) -> None:
         self.mode = DecodeMode.FASTEST
         """Rises for good whenever a decode runs out of memory."""
         self._backbone = backbone

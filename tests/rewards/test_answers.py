@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gears_engine.core.errors import InputError, SearchError
@@ -79,6 +79,7 @@ def test_several_rewards_add_up_by_weight_and_each_is_recorded_unweighted():
 
 
 @given(st.tuples(NUMBERS, NUMBERS, NUMBERS), st.floats())
+@example((1, 2, 3), math.nan)
 def test_a_reward_of_weight_0_changes_no_score_whatever_it_returns_or_does_to_the_video(three, watched):
     def vandal(video, prompt, fps):
         video.zero_()

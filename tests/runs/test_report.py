@@ -239,9 +239,14 @@ def test_a_parent_and_its_repair_play_large_side_by_side_and_in_step(tmp_path, s
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
     assert min(left["width"], left["height"]) >= 400
 
-    page.evaluate("pair[1].currentTime = (pair[0].currentTime + 1.5) % 3")
     are_together = "pair.every(each => !each.paused) && Math.abs(pair[0].currentTime - pair[1].currentTime) < 0.06"
-    page.wait_for_function(f"() => {are_together}")
+    time_of_rejoining = f"""async () => {{
+        pair[0].currentTime = 1;
+        pair[1].currentTime = 2.5;
+        while (!({are_together})) await new Promise(requestAnimationFrame);
+        return pair[0].currentTime;
+    }}"""
+    assert page.evaluate(time_of_rejoining) >= 1  # Starting again would bring them together too.
     stage.get_by_label("Position").fill("0.9")
     assert page.evaluate("pair.map(each => each.currentTime)") == pytest.approx([2.7, 2.7], abs=0.01)
     stage.get_by_text("Play").click()
