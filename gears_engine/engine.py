@@ -157,6 +157,11 @@ class Engine:
         self._require_open()
         return 2 * self.executor.slots(self._planner.checked(settings))
 
+    def settings_for(self, *, image: ImageLike | None = None, **settings: Any) -> Settings:
+        """What such a search would run with, before planning fills in what is left open."""
+        picture = None if image is None else Picture.of(image)
+        return self._asked(settings, picture) or self._planner.checked({})
+
     def estimate(self, *, image: ImageLike | None = None, **settings: Any) -> Estimate:
         """How long one search with `settings` should take, at the pace that this device showed while warming up."""
         picture = None if image is None else Picture.of(image)

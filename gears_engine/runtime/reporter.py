@@ -4,11 +4,13 @@ import asyncio
 import functools
 import inspect
 import logging
+import math
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from time import monotonic
 
 from gears_engine.core.errors import GearsError
 from gears_engine.core.events import NewBest, Progress, Scored, SearchEvent
@@ -21,6 +23,9 @@ OnEvent = Callable[[SearchEvent], object]
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 0.1
+"""Between reports. On small videos, waking a thread for each step would slow the device's."""
+
 
 class Reporter:
     """Calls `on_event` on a thread of its own, with one search's events in their order."""
@@ -31,7 +36,9 @@ class Reporter:
         self._fps = fps
         self._planned_nfe: int | None = None
         self._nfe = 0
-        self._has_unsent_progress = False
+        self._is_progress_queued = False
+        self._is_progress_held_back = False
+        self._next_progress_time = -math.inf
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name="gears-events", daemon=True)
 
@@ -42,9 +49,12 @@ class Reporter:
     def progress(self, nfe: int) -> None:
         """A slow listener is told only the latest count, so that events cannot pile up."""
         self._nfe = nfe
-        if not self._has_unsent_progress:
-            self._has_unsent_progress = True
-            self._tasks.put(self._send_progress)
+        now = monotonic()
+        if now < self._next_progress_time:
+            self._is_progress_held_back = True
+            return
+        self._next_progress_time = now + _PROGRESS_SECONDS
+        self._queue_progress()
 
     def candidate(self, kind: type[Scored | NewBest], candidate: Candidate, frames: Frames) -> None:
         snapshot = replace(candidate)
@@ -52,6 +62,8 @@ class Reporter:
 
     async def flush(self) -> None:
         """Wait until the listener has had every event so far."""
+        if self._is_progress_held_back:
+            self._queue_progress()
         flushed: Future[None] = Future()
         self._tasks.put(functools.partial(resolve, flushed, None))
         await asyncio.wrap_future(flushed)
@@ -66,8 +78,14 @@ class Reporter:
             task()
             del task  # It holds a video.
 
+    def _queue_progress(self) -> None:
+        self._is_progress_held_back = False
+        if not self._is_progress_queued:
+            self._is_progress_queued = True
+            self._tasks.put(self._send_progress)
+
     def _send_progress(self) -> None:
-        self._has_unsent_progress = False
+        self._is_progress_queued = False
         self._send(Progress(self._item, self._nfe, self._planned_nfe))
 
     def _send_candidate(

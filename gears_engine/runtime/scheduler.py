@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from gears_engine.runtime.ticket import Ticket
 
-_SHORTER_BY = 1.5
+SHORTER_BY = 1.5
 """A search is short if the oldest one takes more than this many times as long."""
 _MOST_DEBT = 0.5
 """How long short searches may have the device to themselves, as a share of the oldest one's time."""
@@ -93,7 +93,7 @@ class Scheduler:
             return None
 
         oldest = min((work.ticket for work in queue), key=attrgetter("arrival"))
-        short_seconds = oldest.seconds / _SHORTER_BY
+        short_seconds = oldest.seconds / SHORTER_BY
         short = [work for work in queue if work.ticket.seconds < short_seconds]
         may_overtake = self._debt < _MOST_DEBT * oldest.seconds
         chosen = queue

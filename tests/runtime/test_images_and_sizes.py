@@ -146,6 +146,7 @@ def test_an_items_own_image_comes_first_and_gives_the_shape_unless_a_size_is_giv
     assert [result.as_dict()["size"] for result in results] == [[32, 128], [128, 32]]
     assert results[1].as_dict()["image"]["digest"] == wide.digest
     assert engine.generate(PROMPT, image=wide, size=(48, 32)).as_dict()["size"] == [48, 32]
+    assert engine.settings_for(image=tall).size == (32, 128)
     engine.close()
 
 

@@ -24,6 +24,7 @@ from gears_engine import (
     Tuning,
 )
 from gears_engine.core.estimate import Pace
+from gears_engine.runtime import reporter
 from gears_engine.runtime.executor import DeviceExecutor
 from gears_engine.runtime.runner import Runner
 from gears_engine.runtime.timeline import Timeline
@@ -90,6 +91,22 @@ def test_events_tell_the_progress_each_candidate_and_each_new_best(engine):
     scored[0].save(file, format="gif")
     assert file.getvalue().startswith(b"GIF")
     assert {json.loads(json.dumps(event.as_dict()))["event"] for event in events} == {"progress", "scored", "new_best"}
+
+
+@pytest.mark.parametrize(("seconds_a_step", "reports"), [(0, [0, 8]), (0.04, [0, 6, 8]), (1, [0, 2, 4, 6, 8])])
+def test_progress_comes_at_most_ten_times_a_second_and_its_last_count_is_exact(monkeypatch, seconds_a_step, reports):
+    events = []
+    watched = reporter.Reporter(events.append, item=None, fps=8)
+    watched.start(planned_nfe=8)
+    for step in range(5):
+        monkeypatch.setattr(reporter, "monotonic", lambda step=step: step * seconds_a_step)
+        watched.progress(nfe=2 * step)
+        delivered = threading.Event()
+        watched._tasks.put(delivered.set)
+        assert delivered.wait(30)
+    asyncio.run(watched.flush())
+    watched.stop()
+    assert [event.nfe for event in events] == reports
 
 
 def test_each_search_of_a_batch_counts_only_its_own_passes(open_engine):
