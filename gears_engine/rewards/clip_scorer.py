@@ -1,5 +1,7 @@
 """Scores a video with a model that matches images to texts, frame by frame."""
 
+import logging
+import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from gears_engine.weights.transfer import upload
 
 _FRAMES_SEEN = 8
 _PROMPTS_REMEMBERED = 256
+_UNUSED_TOKEN_IDS = re.compile(r"[be]os_token_id must be .* got 4940[67]")
 
 
 class ClipScorer:
@@ -96,10 +99,16 @@ def _frames_seen(frame_count: int) -> list[int]:
     return [round(position * spacing) for position in range(seen)]
 
 
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """transformers warns of its own defaults for two token ids that SigLIP never uses."""
+    return _UNUSED_TOKEN_IDS.search(record.getMessage()) is None
+
+
 def _load(folder: Path) -> tuple[Any, Any]:
     import transformers
 
     transformers.logging.disable_progress_bar()
+    logging.getLogger("transformers.configuration_utils").addFilter(_is_worth_showing)
     try:
         processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         model, report = transformers.AutoModel.from_pretrained(
