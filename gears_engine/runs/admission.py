@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gears_engine.core.errors import InputError
 from gears_engine.runs.identity import Identity
-from gears_engine.runs.layout import JOURNAL, REPORT, RESULTS, STATE, VIDEOS, Record, item_paths
+from gears_engine.runs.layout import JOBS, JOURNAL, REPORT, RESULTS, STATE, VIDEOS, Record, item_paths
 from gears_engine.runs.manifest import find_manifest, identity_of, new_manifest, stored_format, with_identity
 from gears_engine.runs.status import Outcome
 
@@ -21,7 +21,8 @@ def refuse_foreign_folder(folder: Path) -> None:
 
 def admit_alone(folder: Path, earlier: Record, identity: Identity, outcomes: Collection[Outcome]) -> Record:
     """For a folder that no one else is writing to, where only what has left a trace in the results must stay."""
-    if not outcomes and not item_paths(folder / VIDEOS, ".mp4"):
+    has_accepted_jobs = any((folder / JOBS).glob("video_*.json"))  # Each was promised the folder's settings.
+    if not outcomes and not has_accepted_jobs and not item_paths(folder / VIDEOS, ".mp4"):
         # Until a video is made there is nothing to mix up, so a mistyped first attempt can be corrected.
         if identity.changes_from(identity_of(earlier)):
             # The command has taken its seed and defaults from the manifest already, so those stay.

@@ -26,6 +26,7 @@ from gears_engine.runs.layout import (
     CANDIDATES,
     FAILURES,
     IMAGES,
+    JOBS,
     LATENTS,
     LOCKS,
     STATE,
@@ -168,14 +169,19 @@ class RunFolder:
             if not is_item_name(name):  # It becomes part of paths.
                 raise InputError(f"{name!r} is not the name of an item")
         with self._writing():
-            for name, failure in notes.read_failures(self.path).items():
-                self._note_image(name, image_digest(failure))
+            self._note_images_of_failures()
             # The lines go first, so that no record is left without its video.
             if any(name in self._outcomes for name in names):
                 with self._lock.turn:
                     results.rewrite(self.path, {}, without=names)
             for name in names:
                 self._remove_files(name)
+
+    def remove_unused_images(self) -> None:
+        """Delete the images of no result, failure or expected item. A kill can leave such a one behind."""
+        with self._writing():
+            self._note_images_of_failures()
+            images.remove(self.path, images.digests_in(self.path) - set(self._images.values()))
 
     def journal(self, item: Item) -> Journal:
         return Journal(self._journals.read(item_name(item)), functools.partial(self.keep, item))
@@ -248,6 +254,10 @@ class RunFolder:
         if digest:
             self._images[name] = digest
 
+    def _note_images_of_failures(self) -> None:
+        for name, failure in notes.read_failures(self.path).items():
+            self._note_image(name, image_digest(failure))
+
     def _remove_files(self, name: str) -> None:
         self._outcomes.pop(name, None)
         self._made.discard(name)
@@ -257,7 +267,7 @@ class RunFolder:
         notes.remove_failure(self.path, name)
         digest = self._images.pop(name, None)
         if digest and digest not in self._images.values():
-            images.remove(self.path, digest)
+            images.remove(self.path, {digest})
 
     def _own_outcomes(self) -> dict[str, Outcome]:
         if self._shard.total == 1:
@@ -307,7 +317,7 @@ class RunFolder:
             notes.remove_failure(self.path, name)
 
     def _remove_partial_files(self) -> None:
-        for place in (".", VIDEOS, f"{CANDIDATES}/*", f"{LATENTS}/*", IMAGES, FAILURES, STATE):
+        for place in (".", VIDEOS, f"{CANDIDATES}/*", f"{LATENTS}/*", IMAGES, JOBS, FAILURES, STATE):
             for partial in self.path.glob(f"{place}/{PARTIAL_PATTERN}"):
                 partial.unlink()
 

@@ -1,5 +1,7 @@
 """`images/`: a copy of each item's first frame, named by its content, so that items can share one."""
 
+import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +12,7 @@ from gears_engine.core.pictures import Picture
 from gears_engine.runs.layout import IMAGES, Record
 
 _PREVIEW_SIDE = 768
+_COPY = re.compile(r"[0-9a-f]{64}\.(preview\.)?[a-z]+")
 
 
 def image_paths(picture: Picture) -> Record:
@@ -44,8 +47,16 @@ def _intact_copy(path: Path, picture: Picture) -> Picture | None:
     return None
 
 
-def remove(folder: Path, digest: str) -> None:
-    with suppress(FileNotFoundError):
-        for path in list((folder / IMAGES).iterdir()):
-            if path.name.startswith(f"{digest}."):
-                path.unlink()
+def digests_in(folder: Path) -> set[str]:
+    return set(_copies(folder).values())
+
+
+def remove(folder: Path, digests: Container[str]) -> None:
+    for path, digest in _copies(folder).items():
+        if digest in digests:
+            path.unlink()
+
+
+def _copies(folder: Path) -> dict[Path, str]:
+    """The digest of each file that `keep` wrote. Anything else there is the user's."""
+    return {path: path.name.partition(".")[0] for path in (folder / IMAGES).glob("*") if _COPY.fullmatch(path.name)}

@@ -52,6 +52,7 @@ class _Job:
     item: Item
     settings: Mapping[str, Any]
     keywords: Mapping[str, Any]
+    at_once: bool
     search: Future[Result] | None = field(default=None, init=False)
     is_over: bool = field(default=False, init=False)
     """It was committed, has failed or was removed, so its journal takes no more entries."""
@@ -83,7 +84,7 @@ class Runner:
     def add(
         self, item: Item, settings: Mapping[str, Any] | None = None, *, at_once: bool = False, **keywords: Any
     ) -> str:
-        """Queue an item that has its seed, and return its name. With `at_once` it does not wait for the window.
+        """Queue an item that has its seed, and return its name. With `at_once` it runs outside the window.
 
         `settings` change the engine's for this item, and go into its record. They are no part of its name, so items
         that differ only in them need ids. `keywords` go to `Engine.submit` too, but are not recorded.
@@ -94,7 +95,7 @@ class Runner:
                 raise InputError(f"the item {name} has been added already")
             self._folder.expect(item)
             jobs = self._urgent if at_once else self._waiting
-            jobs[name] = _Job(item, settings or {}, keywords)
+            jobs[name] = _Job(item, settings or {}, keywords, at_once)
         if self._news.empty():
             self._news.put(None)
         return name
@@ -153,7 +154,7 @@ class Runner:
     def _start_waiting_items(self) -> None:
         while True:
             with self._lock:
-                has_room = len(self._running) < self._window
+                has_room = sum(not job.at_once for job in self._running.values()) < self._window
                 if not self._urgent and not (self._waiting and has_room):
                     return
                 name, job = (self._urgent or self._waiting).popitem(last=False)
@@ -230,8 +231,10 @@ class Runner:
         with self._lock:
             interrupted = self._running
             self._running = {}
-            self._waiting = OrderedDict(interrupted | self._waiting)
-            for job in interrupted.values():
+            for name, job in reversed(interrupted.items()):
+                jobs = self._urgent if job.at_once else self._waiting
+                jobs[name] = job
+                jobs.move_to_end(name, last=False)
                 if job.search:
                     job.search.cancel()
                 job.search = None

@@ -17,7 +17,8 @@ from tests.support.videoalign import save_tiny_videoalign
 
 def test_the_default_search_writes_a_video(tmp_path, monkeypatch):
     monkeypatch.setattr(random_backbone, "published_config", small_config)
-    random_backbone.save_random_pipeline(tmp_path / "wan", NAMED["wan-1.3b"], torch.device("cpu"), torch.float32)
+    cpu = torch.device("cpu")
+    random_backbone.save_random_pipeline(tmp_path / "wan", NAMED["wan-1.3b"], cpu, torch.float32, tmp_path / "store")
     reward, template = save_tiny_videoalign(tmp_path / "reward")
 
     with ChatServer(["a koala sways at the piano"]) as server:

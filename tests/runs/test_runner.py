@@ -10,6 +10,7 @@ import pytest
 
 from gears_engine import CheckpointError, EndpointError, InputError, Item, SearchError
 from gears_engine.runs.folder import RunFolder
+from gears_engine.runs.identity import Identity
 from gears_engine.runs.layout import item_name
 from gears_engine.runs.notes import read_failures
 from gears_engine.runs.results import read_results
@@ -98,11 +99,11 @@ def test_items_wait_for_the_window_unless_they_are_wanted_at_once(runner, engine
         with pytest.raises(InputError, match="added already"):
             runner.add(Item("c", 0))
 
-        for search in (urgent, b, a):
+        b.finish()
+        for search in (engine.next_search(), urgent, a):  # The urgent one keeps no other out.
             search.finish()
-        engine.next_search().finish()
-        assert [engine.next_ending() for _ in range(4)] == ["urgent", "b", "a", "c"]
-    assert [record["settings"] for record in read_results(tmp_path)] == [{}, {"steps": 3}, {}, {}]
+        assert [engine.next_ending() for _ in range(4)] == ["b", "c", "urgent", "a"]
+    assert [record["settings"] for record in read_results(tmp_path)] == [{"steps": 3}, {}, {}, {}]
 
 
 def test_a_bad_item_harms_no_other(runner, engine, tmp_path):
@@ -185,3 +186,28 @@ def test_an_engine_that_fails_to_load_ends_the_run_and_keeps_the_drafts(runner, 
     engine.ready.set_exception(CheckpointError("the reward is damaged"))
     assert isinstance(running.exception(WAIT), CheckpointError)
     assert item_files(tmp_path) == [f".journal/{name}/draft"]
+
+
+def test_only_images_that_nothing_needs_are_swept_away(tmp_path):
+    done, failed, expected, orphan = (Item("a", 0, image=PHOTO + shade) for shade in range(4))
+    with RunFolder(tmp_path) as folder:
+        for item in (done, failed, expected, orphan):
+            folder.keep_image(item)
+        folder.add(result(done))
+        folder.fail(failed, SearchError("no video"))
+    (tmp_path / "images/mine.png").touch()
+
+    with RunFolder(tmp_path) as folder:
+        folder.expect(expected)
+        folder.remove_unused_images()
+    left = {path.name.partition(".")[0] for path in tmp_path.glob("images/*")}
+    assert left == {"mine", done.image.digest, failed.image.digest, expected.image.digest}
+
+
+def test_a_folder_with_an_accepted_job_keeps_its_settings(tmp_path):
+    for steps in (1, 2):
+        RunFolder(tmp_path, Identity({"steps": steps})).close()
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/video_1.json").write_text("{}")
+    with pytest.raises(InputError, match="steps was 2, not 3"):
+        RunFolder(tmp_path, Identity({"steps": 3}))

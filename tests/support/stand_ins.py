@@ -63,7 +63,8 @@ class Programs:
         parsed = _parse(program, arguments)
         arguments = self._with_inputs(arguments, parsed)
         if command == "generate":
-            plan = call(program, [*arguments, "--dry-run"], standard_input)
+            # The example's own folder may hold another example's run, made small.
+            plan = call(program, [*arguments, "--dry-run", "--out=not-begun"], standard_input)
             if parsed.dry_run:
                 return plan
         small = self._small(program, arguments, parsed)
