@@ -31,17 +31,16 @@ class _Buffer:
     """Marks the end of the last copy out of it."""
 
 
-@functools.cache
-def _ring() -> queue.SimpleQueue[_Buffer]:
+def _new_ring() -> queue.SimpleQueue[_Buffer]:
     ring: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
     for _ in range(_BUFFERS):
         ring.put(_Buffer())
     return ring
 
 
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS, thread_name_prefix="gears-staging")
+# Neither takes memory or starts a thread before its first use.
+_ring = _new_ring()
+_threads = ThreadPoolExecutor(THREADS, thread_name_prefix="gears-staging")
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -75,7 +74,7 @@ def copy_all(pairs: Iterable[Pair]) -> None:
     if chunks:
         first_destination, _ = chunks[0]
         stream = torch.cuda.current_stream(first_destination.device)
-        list(_threads().map(functools.partial(_send, stream=stream), chunks))
+        list(_threads.map(functools.partial(_send, stream=stream), chunks))
     for destination, as_stored in conversions:
         destination.copy_(as_stored)
 
@@ -92,7 +91,7 @@ def _chunks(destination: Tensor, source: Tensor) -> list[Pair]:
 
 def _send(chunk: Pair, stream: torch.cuda.Stream) -> None:
     destination, source = chunk
-    buffer = _ring().get()
+    buffer = _ring.get()
     try:
         # The current stream and the inference mode belong to a thread, and this may be one of the pool's.
         with torch.cuda.stream(stream), torch.inference_mode():
@@ -105,4 +104,4 @@ def _send(chunk: Pair, stream: torch.cuda.Stream) -> None:
             destination.copy_(staged, non_blocking=True)
             buffer.sent = stream.record_event()
     finally:
-        _ring().put(buffer)
+        _ring.put(buffer)
