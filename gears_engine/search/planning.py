@@ -7,10 +7,10 @@ import asyncio
 import bisect
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from gears_engine.core.work import BatchKey, Decoded, Executor, Rollout
 from gears_engine.search import Context, Method, is_built_in, method_named, with_set_checked
 from gears_engine.search.keywords import keyword_values
 from gears_engine.search.sizes import sizes_of
+
+T = TypeVar("T")
 
 _REQUESTS_PER_MEMBER = 1000
 """Where the plan of a user's method stops, for each member of its population.
@@ -100,6 +102,42 @@ class _CappedExecutor(IdleExecutor):
             await asyncio.Future()  # Never done.
 
 
+class _MeteredExecutor(IdleExecutor):
+    """Cancels the whole plan once it is past `passes`, also the thousands of tasks that may be about to start."""
+
+    def __init__(self, passes: int) -> None:
+        self._passes_left = passes
+
+    async def rollout(self, rollout: Rollout) -> Any:
+        self._passes_left -= rollout.nfe
+        if self._passes_left < 0:
+            for task in asyncio.all_tasks():
+                task.cancel()
+            raise asyncio.CancelledError
+        return await super().rollout(rollout)
+
+
+def ends_within(settings: Settings, nfe: int) -> bool:
+    """Whether a search takes at most `nfe` passes. It answers quickly, however large the search is.
+
+    With a budget it asks that of the budget, and of the smallest search that the budget could choose.
+    """
+    if settings.budget is not None:
+        if settings.budget > nfe:
+            return False
+        settings = replace(settings, budget=None, population=settings.population or 1)
+    settings = replace(fitted(settings), time_limit=None)
+
+    async def run() -> None:
+        await Context(_MeteredExecutor(nfe), Item("plan", seed=0), settings).run(method_named(settings.method))
+
+    try:
+        _on_its_own_loop(run())
+    except asyncio.CancelledError:
+        return False
+    return True
+
+
 def planned_cost(settings: Settings) -> PlannedCost:
     cost = _cost(method_named(settings.method), fitted(settings))
     if settings.budget is not None and cost.charged > settings.budget:
@@ -166,9 +204,13 @@ def _largest_within(budget: float, nfe: Callable[[int], float]) -> int:
 
 
 def _cost(method: Method, settings: Settings) -> PlannedCost:
-    # On a thread of its own, because the caller's may be running an event loop already.
+    return _on_its_own_loop(_run_idle(method, settings))
+
+
+def _on_its_own_loop(plan: Coroutine[Any, Any, T]) -> T:
+    """On a thread of its own, because the caller's may be running an event loop already."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, _run_idle(method, settings)).result()
+        return thread.submit(asyncio.run, plan).result()
 
 
 async def _run_idle(method: Method, settings: Settings) -> PlannedCost:
