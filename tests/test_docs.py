@@ -1,12 +1,15 @@
 """Every example in the README and the docs, as the page has it, on `mini` and other stand-ins."""
 
+import functools
 import importlib.metadata
 import re
 import shutil
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import openai
 import pytest
 
 from gears_engine import ChatDiagnoser, Engine
@@ -14,7 +17,8 @@ from gears_engine.models import families, videoalign
 from gears_engine.search import METHODS
 from tests.support import pages
 from tests.support.chat_server import ChatServer
-from tests.support.stand_ins import CLIS, PROMPT, ROOT, Programs, call
+from tests.support.served import served, small_engine
+from tests.support.stand_ins import CLIS, PROMPT, ROOT, SERVER_IN_THE_DOCS, Programs, call
 from tests.support.videoalign import save_tiny_videoalign
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,7 +62,20 @@ def mllm_url(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small_models(mllm_url, tmp_path, monkeypatch):
+def server_url(tmp_path):
+    """Gives the address of a server, which starts when an example first needs one."""
+    with ExitStack() as resources:
+
+        @functools.cache
+        def server_url():
+            engine = resources.enter_context(small_engine())
+            return resources.enter_context(served(engine, tmp_path / "served")).url
+
+        yield server_url
+
+
+@pytest.fixture
+def small_models(mllm_url, server_url, tmp_path, monkeypatch):
     """Whatever model, MLLM or reward a Python example names, it gets a small one."""
     from_pretrained = Engine.from_pretrained
     connect = ChatDiagnoser.__init__
@@ -74,6 +91,11 @@ def small_models(mllm_url, tmp_path, monkeypatch):
         folder, template = save_tiny_videoalign(tmp_path / "reward")
         return load_reward(str(folder), device, dtype, template)
 
+    def client_of_ours(base_url, api_key, client=openai.OpenAI):
+        assert base_url == f"http://{SERVER_IN_THE_DOCS}/v1"
+        return client(base_url=f"{server_url()}/v1", api_key=api_key)
+
+    monkeypatch.setattr(openai, "OpenAI", client_of_ours)
     monkeypatch.setattr(Engine, "from_pretrained", open_mini)
     monkeypatch.setattr(ChatDiagnoser, "__init__", connect_to_ours)
     monkeypatch.setattr(videoalign, "load_videoalign", load_tiny_reward)
@@ -111,12 +133,12 @@ def run_command_line(main=CLIS["gears"].main):
 
 @pytest.mark.skipif(not (shutil.which("bash") and shutil.which("make")), reason="needs bash and make")
 @pages_with(*SHELL)
-def test_the_shell_examples_run(page, mllm_url):
+def test_the_shell_examples_run(page, mllm_url, server_url):
     for suite in map(Path, VBENCH_SUITES):
         suite.parent.mkdir(parents=True)
         suite.write_text(PROMPT)
     script = "".join(block.text for block in blocks_in(SHELL, page))
-    programs = mock.Mock(wraps=Programs(mllm_url))
+    programs = mock.Mock(wraps=Programs(mllm_url, server_url))
     pages.run_shell(script, programs, variables={"SLURM_ARRAY_TASK_ID": 0})
     assert programs.called
 

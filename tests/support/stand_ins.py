@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import json
+import os
 import re
 import shlex
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -27,6 +29,7 @@ from training import train_mini
 ROOT = Path(__file__).parents[2]
 MINI = NAMED["mini"]
 PROMPT = "a red circle moving right"
+SERVER_IN_THE_DOCS = "localhost:8000"
 CLIS = {"gears": gears_engine.cli, "gears-bench": gears_bench.cli}
 
 _TINY = ["--model=mini", "--device=cpu", "--steps=2", "--frames=5", "--size=32x32"]
@@ -39,8 +42,10 @@ _PROMPT_FILES = {".txt": PROMPT, ".csv": f"prompt\n{PROMPT}", ".jsonl": json.dum
 class Programs:
     """Stands in for the programs of one page. Each command goes through its real parser, and runs if it can."""
 
-    def __init__(self, mllm_url):
+    def __init__(self, mllm_url, server_url=None):
+        """`server_url()` gives the address of a real `gears serve`, which stands in for the one in the docs."""
         self._mllm_url = mllm_url
+        self._server_url = server_url
         self._runs = Counter()
 
     def __call__(self, words, standard_input=""):
@@ -50,6 +55,10 @@ class Programs:
             shutil.copytree(ROOT / "examples", "examples", dirs_exist_ok=True)
         if program in CLIS:
             return self._ours(program, arguments, standard_input)
+        if program == "curl":
+            return _curl(arguments, self._server_url())
+        if program == "jq":
+            return _output_of(words, standard_input)
         others = {"pip": _pip, "python": _python, "make": self._make, "uv": _uv}
         assert program in others, f"{shlex.join(words)}: nothing stands in for {program}"
         others[program](arguments)
@@ -109,6 +118,8 @@ class Programs:
                 needs_a_cluster = small != _without(small, _NEEDS_A_CLUSTER)
                 tiny = [flag for flag in _TINY if not (parsed.timesteps and flag.startswith("--steps"))]
                 return None if needs_a_cluster else [*small, *tiny]
+            case "gears", "serve":
+                return None  # It never ends. The examples that call it get another.
             case "gears", "download":
                 return [*small, "--model=mini"]
             case "gears", "score":
@@ -182,6 +193,23 @@ def _write_lora(path):
     down = torch.full((1, MINI.width), 0.01)
     up = torch.full((MINI.width, 1), 0.01)
     save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, path)
+
+
+def _curl(arguments, server_url):
+    """The real curl, which may ask only our own server. It must be answered without an error."""
+    (address,) = [word for word in arguments if "/v1/" in word or word.endswith(("/health", "/metrics"))]
+    assert address.startswith(f"{SERVER_IN_THE_DOCS}/"), address
+    ours = server_url + address.removeprefix(SERVER_IN_THE_DOCS)
+    arguments = [ours if word == address else word for word in arguments]
+    return _output_of(["curl", "--disable", "--noproxy", "*", "--fail-with-body", *arguments])
+
+
+def _output_of(words, standard_input=""):
+    if not shutil.which(words[0]):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{words[0]} is not on PATH")
+    ran = subprocess.run(words, input=standard_input, capture_output=True, text=True)
+    assert ran.returncode == 0, f"{shlex.join(words)}\n{ran.stdout}{ran.stderr}"
+    return ran.stdout
 
 
 def _pip(arguments):

@@ -1,0 +1,1 @@
+"""The clients and checks of the server's benchmarks."""
