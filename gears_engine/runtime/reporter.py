@@ -57,6 +57,8 @@ class Reporter:
         self._queue_progress()
 
     def candidate(self, kind: type[Scored | NewBest], candidate: Candidate, frames: Frames) -> None:
+        if self._is_progress_held_back:  # It would go stale while the search waits for the MLLM.
+            self._queue_progress()
         snapshot = replace(candidate)
         self._tasks.put(functools.partial(self._send_candidate, kind, snapshot, frames))
 

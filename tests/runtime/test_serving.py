@@ -79,6 +79,8 @@ def test_events_tell_the_progress_each_candidate_and_each_new_best(engine):
     assert (last.nfe, last.planned_nfe, last.fraction) == (result.nfe, result.nfe, 1)
 
     scored = of_kind(Scored, events)
+    before_the_first = of_kind(Progress, events[: events.index(scored[0])])
+    assert before_the_first[-1].nfe >= 2 * SMALL["steps"]
     videos = {event.candidate.id: event.video for event in scored}
     assert len(scored) == len(result.candidates)
     assert all(np.array_equal(videos[candidate.id], candidate.video) for candidate in result.candidates)
