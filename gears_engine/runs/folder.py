@@ -186,6 +186,10 @@ class RunFolder:
     def journal(self, item: Item) -> Journal:
         return Journal(self._journals.read(item_name(item)), functools.partial(self.keep, item))
 
+    def drop_journal(self, name: str) -> None:
+        """For an item that will not be made again."""
+        self._journals.remove(name)
+
     def keep(self, item: Item, key: str, entry: bytes) -> None:
         """Add to an item's journal."""
         if self._lock.is_in_place():

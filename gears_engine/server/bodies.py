@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import FormData
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
@@ -18,6 +19,7 @@ Fields = dict[str, Any]
 
 _FORM = "multipart/form-data"
 _JSON = "application/json"
+_TAIL_BYTES = 1024
 
 
 class Bodies:
@@ -32,20 +34,24 @@ class Bodies:
         """The body counts against the server's memory until the block ends."""
         self._require_small(int(request.headers.get("content-length", 0)))
         received = 0
+        tail = b""
 
         async def receive() -> Message:
-            nonlocal received
+            nonlocal received, tail
             message = await request.receive()
-            length = len(message.get("body", b""))
-            received += length
-            self._bytes_held += length
+            chunk = message.get("body", b"")
+            tail = (tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            received += len(chunk)
+            self._bytes_held += len(chunk)
             self._require_small(received)  # A chunked body states no length.
             if self._bytes_held > self._limits.uploads_at_once * self._limits.upload_bytes:
                 raise too_busy("too_many_uploads", "the server is receiving too many large uploads; try again")
             return message
 
         try:
-            yield await self._read_in_time(Request(request.scope, receive))
+            fields = await self._read_in_time(Request(request.scope, receive))
+            _require_whole_form(request, tail)
+            yield fields
         finally:
             self._bytes_held -= received
 
@@ -67,7 +73,7 @@ class Bodies:
 
 
 async def _read(request: Request) -> Fields:
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    media_type, _ = _content_type(request)
     if media_type == _JSON:
         return _json_fields(await request.body())
     if media_type == _FORM:
@@ -75,6 +81,18 @@ async def _read(request: Request) -> Fields:
             return await _form_fields(form)
     message = f"Content-Type must be {_FORM} (curl -F) or {_JSON} (curl --json), not {media_type!r}"
     raise Refusal(415, "unsupported_media_type", message)
+
+
+def _content_type(request: Request) -> tuple[str, dict[bytes, bytes]]:
+    media_type, parameters = parse_options_header(request.headers.get("content-type"))
+    return media_type.decode("latin-1").lower(), parameters
+
+
+def _require_whole_form(request: Request, tail: bytes) -> None:
+    """The parser drops a last field that is cut short, and the job would then be made without it."""
+    media_type, parameters = _content_type(request)
+    if media_type == _FORM and b"--" + parameters.get(b"boundary", b"") + b"--" not in tail:
+        raise invalid("the form ends before its last boundary")
 
 
 def _json_fields(body: bytes) -> Fields:

@@ -46,6 +46,7 @@ class Jobs(Observer):
         """When a job last ended, on the monotonic clock."""
 
         self._max_queue = max_queue
+        self._run_folder = folder
         self._files = JobFiles(folder.path)
         self._changing = threading.Lock()
         """Held while jobs are added or removed. The observer's methods hold the runner's lock, so may not take it."""
@@ -53,7 +54,7 @@ class Jobs(Observer):
         """Jobs that the runner has not been given yet."""
         self._doomed: dict[str, str] = {}
         """The item's name of each deleted job whose files are still there."""
-        self._recover(folder)
+        self._recover()
 
     # Accepting.
 
@@ -146,6 +147,7 @@ class Jobs(Observer):
         search = job.search if job else None
         if job is None or search is None:
             return
+        self._run_folder.drop_journal(job.name)
         record = {**search.record, "ended_at": time.time(), "result": result, "error": error}
         if not self._save(record):
             job.unsaved = record
@@ -211,7 +213,7 @@ class Jobs(Observer):
 
     # Starting.
 
-    def _recover(self, folder: RunFolder) -> None:
+    def _recover(self) -> None:
         for record in self._files.kept():
             self.table.add(Job.of(record))
         self._end_what_the_folder_has_ended()
@@ -223,13 +225,13 @@ class Jobs(Observer):
             except InputError as error:
                 self._end(self.table.get(job_id), error=_failure(str(error)))
             else:
-                folder.expect(item)
+                self._run_folder.expect(item)
                 self._held[job_id] = (search, item)
 
         # Only now is it known which images other jobs still need.
         self._doomed = {record["id"]: record["name"] for record in self._files.deleted()}
         self.tidy()
-        folder.remove_unused_images()
+        self._run_folder.remove_unused_images()
         self.expire()
 
     def _end_what_the_folder_has_ended(self) -> None:

@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field
 from gears_engine.core.declarations import Option
 from gears_engine.server.fields import IMAGE, OWN_FIELDS, SYNONYMS, setting_options
 
+_EXAMPLES: dict[str, list[Any]] = {"number": [1], "array": [[1, 1], [1, 1, 1], [1000]]}
+"""A setting declares only its parser, so its JSON types are found by trying these."""
 _TEXT_FIELDS = ("prompt", "model", "negative_prompt")
 
 
@@ -113,8 +115,13 @@ def _types_of(option: Option) -> str | list[str]:
     """A setting is given as its flag would be, or as the JSON value that this means."""
     if isinstance(option.default, bool):
         return "boolean"
-    if isinstance(option.default, str):
-        return "string"
-    if isinstance(option.default, int | float):
-        return ["number", "string"]
-    return ["number", "array", "string"]
+    taken = [kind for kind, values in _EXAMPLES.items() if any(_takes(option, value) for value in values)]
+    return [*taken, "string"]
+
+
+def _takes(option: Option, value: Any) -> bool:
+    try:
+        option.parse(value)
+    except ValueError:
+        return False
+    return True

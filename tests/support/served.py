@@ -103,6 +103,6 @@ def png(colour=(200, 30, 30), size=(48, 32)):
 
 def job_files(folder):
     """All that a folder has of any job."""
-    paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-    of_the_run = (".locks", ".state", "run.json", "results.jsonl")
+    paths = [path.relative_to(folder) for path in folder.glob("*/**/*") if path.is_file()]
+    of_the_run = (".locks", ".state")
     return sorted(path.as_posix() for path in paths if path.parts[0] not in of_the_run)
