@@ -118,7 +118,8 @@ def test_a_planted_fault_stops_the_start_and_is_named(monkeypatch, mini_lora, de
 @pytest.mark.parametrize(("plant", "part"), FAULTS)
 def test_verify_shows_a_planted_fault(monkeypatch, capfd, mini_lora, device, plant, part):
     plant(monkeypatch)
-    _, results = verify(capfd, "--model", "mini", "--device", device, "--lora", mini_lora, *BRIEF)
+    report, results = verify(capfd, "--model", "mini", "--device", device, "--lora", mini_lora, *BRIEF)
+    assert part in results, [row["detail"] for row in report["rows"] if row["result"] == "FAILED"]
     sound_part = "decode" if part != "decode" else "transformer pass"
     assert (results[part], results[sound_part], results["text encoder"]) == ("FAILED", "ok", "ok")
     assert results["search"] == "FAILED"
