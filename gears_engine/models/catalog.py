@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gears_engine.core.settings import Settings
+from gears_engine.core.settings import TURBO, Settings
 from gears_engine.models.cogvideox import family as cogvideox
 from gears_engine.models.families import read_spec
 from gears_engine.models.spec import Companions, ModelSpec
@@ -70,6 +70,7 @@ _MINI = ModelSpec(
         guidance=1.5,
         negative_prompt="",
         spectrum=Spectrum(power=0.46, exponent=1.48),  # As training/spectrum.py fits it.
+        turbo_savings=tuple(TURBO),
     ),
     reward="mini",
     companions=Companions(
