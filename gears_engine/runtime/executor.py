@@ -61,8 +61,12 @@ class DeviceExecutor(ManagedExecutor):
         reward: Reward | Future[Reward],
         diagnoser: Diagnoser | None,
         tuning: Tuning,
+        graphs_on_demand: bool = False,
     ) -> None:
-        """The `reward` may still be loading. Then rollouts start, and only scores wait for it."""
+        """The `reward` may still be loading. Then rollouts start, and only scores wait for it.
+
+        `graphs_on_demand` shortens the warm-up, and makes the first search a little longer.
+        """
         self.backbone = backbone
         self.token_limit = backbone.token_limit
         self.worker = Worker(backbone.device)
@@ -77,7 +81,7 @@ class DeviceExecutor(ManagedExecutor):
         self._events = Events()
         self._encodings = Encodings(backbone, timeline)
         self._experts = Experts(backbone, timeline)
-        self._lanes = Lanes(backbone, tuning, timeline)
+        self._lanes = Lanes(backbone, tuning, timeline, graphs_on_demand)
         self._evaluator = Evaluator(backbone, self._reward, timeline)
         self._turns = Turns(
             worker=self.worker,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from gears_engine.core.stages import stage
 from gears_engine.core.tuning import Tuning
 from gears_engine.core.types import Geometry
 from gears_engine.core.work import BatchKey
@@ -35,7 +36,14 @@ class Lane:
 class Lanes:
     """The open lanes and decoders of one device. All but `slots` runs on the worker."""
 
-    def __init__(self, backbone: Backbone, tuning: Tuning, timeline: Timeline) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        tuning: Tuning,
+        timeline: Timeline,
+        graphs_on_demand: bool = False,
+    ) -> None:
+        self._graphs_on_demand = graphs_on_demand
         self._backbone = backbone
         self._tuning = tuning
         self._timeline = timeline
@@ -101,7 +109,7 @@ class Lanes:
             if self._on_gpu:
                 self._rehearse(lanes.values(), decoders.values(), ticket)
             for lane in lanes.values():
-                lane.runner.capture(graphs)
+                lane.runner.capture(graphs, self._graphs_on_demand)
             for geometry, decoder in decoders.items():
                 if self._is_small(geometry) and not decoder.has_run_out_of_memory:
                     decoder.capture(graphs)
@@ -112,7 +120,7 @@ class Lanes:
 
     def _rehearse(self, lanes: Iterable[Lane], decoders: Iterable[Decoder], ticket: Ticket) -> None:
         """Compile all that a search can need."""
-        with rehearsal(), torch._dynamo.config.patch(_RECOMPILE_LIMITS):
+        with stage("rehearsing"), rehearsal(), torch._dynamo.config.patch(_RECOMPILE_LIMITS):
             for lane in lanes:
                 lane.runner.rehearse()
             for decoder in decoders:

@@ -53,6 +53,7 @@ class Runner:
         """Per slot, positive minus negative prediction, from the last step that ran both."""
 
         self._give_each_row_its_own_slot()
+        self._graphs = Graphs(enabled=False)
         self._steps: dict[_Form, Callable[[], None]] = {}
 
     def rehearse(self) -> None:
@@ -61,10 +62,15 @@ class Runner:
         for form in self._forms():
             self._step(*form)
 
-    def capture(self, graphs: Graphs) -> None:
-        """Prepare each form that a step can take. No step can run before this."""
-        for form in self._forms():
-            self._steps[form] = graphs.prepare(functools.partial(self._step, *form))
+    def capture(self, graphs: Graphs, on_demand: bool = False) -> None:
+        """Prepare each form that a step can take. One search needs few of them.
+
+        With `on_demand`, all wait for their first use but the largest, which sizes the pool.
+        """
+        self._graphs = graphs
+        forms = self._forms()
+        for form in forms[:1] if on_demand else forms:
+            self._prepared(form)
 
     def admit(self, row: Row, texts: Sequence[Any]) -> None:
         """Put the row's prompts, image and latent into its slot."""
@@ -95,7 +101,8 @@ class Runner:
 
         passes = rows[0].passes
         if passes:
-            self._steps[size, rows[0].variant, passes]()
+            take_step = self._prepared((size, rows[0].variant, passes))
+            take_step()
         else:
             self._solve_without_prediction(self._index[:size], self._coefficients[:size])
 
@@ -117,10 +124,15 @@ class Runner:
         self._give_each_row_its_own_slot()
         slots = len(self._state)
         variant_for_short_prompts = self._denoiser.variants[-1]
-        return self._steps[slots, variant_for_short_prompts, self._branches]
+        return self._prepared((slots, variant_for_short_prompts, self._branches))
 
     def clear(self) -> None:
         self._state.zero_()
+
+    def _prepared(self, form: _Form) -> Callable[[], None]:
+        if form not in self._steps:
+            self._steps[form] = self._graphs.prepare(functools.partial(self._step, *form))
+        return self._steps[form]
 
     def _forms(self) -> list[_Form]:
         # Largest first, so that smaller graphs fit in the memory that it leaves in the pool.
