@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 from gears_engine import Engine, Item
 from gears_engine.mini import PROMPTS, WEIGHTS
+from gears_engine.mini.measures import Measures
 from tests.support.chat_server import ChatServer
 
 CHANNELS = {"red": 0, "green": 1, "blue": 2}
@@ -14,6 +16,12 @@ STEPS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 @pytest.fixture(scope="module")
 def engine():
     with Engine.from_pretrained("mini", device="cpu", steps=12) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def distilled():
+    with Engine.from_pretrained("mini-4step", device="cpu", method="base") as engine:
         yield engine
 
 
@@ -30,7 +38,7 @@ def obeys(video, prompt):
 
 
 def test_the_weights_are_small():
-    assert 0 < sum(path.stat().st_size for path in WEIGHTS.rglob("*") if path.is_file()) <= 15e6
+    assert 0 < sum(path.stat().st_size for path in WEIGHTS.rglob("*") if path.is_file()) <= 24e6
 
 
 def test_single_samples_have_the_colour_and_direction_asked_for(engine):
@@ -38,6 +46,29 @@ def test_single_samples_have_the_colour_and_direction_asked_for(engine):
     results = list(engine.generate_many(items, method="base"))
     assert np.mean([obeys(result.video, result.prompt) for result in results]) >= 0.8
     assert not obeys(results[0].video[::-1], results[0].prompt)
+
+
+def test_it_follows_prompts_at_half_its_size(engine):
+    results = engine.generate_many(PROMPTS[::5], seed=1, method="base", size=(32, 32), steps=25)
+    assert np.mean([obeys(result.video, result.prompt) for result in results]) >= 0.8
+
+
+def test_the_distillation_follows_prompts_in_four_passes(distilled):
+    results = list(distilled.generate_many(PROMPTS[::3]))
+    assert {result.cost.nfe for result in results} == {4}
+    assert np.mean([obeys(result.video, result.prompt) for result in results]) >= 0.8
+
+
+@pytest.mark.parametrize("model", ["engine", "distilled"])
+def test_each_word_of_quality_moves_its_own_measure(request, model):
+    def mean_measures(words):
+        items = [Item(f"{prompt}, {words}", seed) for seed, prompt in enumerate(PROMPTS[::10])]
+        results = request.getfixturevalue(model).generate_many(items, method="base")
+        seen = [Measures(torch.tensor(result.video)) for result in results]
+        return np.mean([[clip.speed(), clip.steadiness(), clip.sharpness()] for clip in seen], axis=0)
+
+    gaps = mean_measures("fast, smoothly, sharp") - mean_measures("slowly, shaky, blurry")
+    assert gaps.min() > 0.1
 
 
 def test_unknown_words_do_no_harm(engine):
