@@ -56,7 +56,7 @@ class Download:
 
 class Evaluator:
     """Its methods run on the worker. They settle `future` later, and never wait for the device,
-    except once to check the tiny decoder.
+    except once to check the tiny decoder, and before a visit of an offloaded reward.
 
     No `deliver` may hold a tensor on the device, or `self`. It outlives its job, and would keep a
     video there through the next step, or the weights after the engine has closed.
@@ -114,14 +114,16 @@ class Evaluator:
 
     @contextmanager
     def visit_of_the_reward(self) -> Iterator[None]:
-        """Keep an offloaded reward on the device."""
+        """Keep an offloaded reward on the device. Inside, earlier videos have reached the host."""
         with ExitStack() as visit:
             with self._timeline.stage("score"):
                 visit.enter_context(cast(_OffloadedReward, self._reward).on_device())
+            # The reward's copy keeps the device busy during this wait.
+            self._timeline.retire(leave=1)
             yield
 
     def score_later(self, video: Download, prompt: str, future: Future[Evaluation]) -> None:
-        """The second half of `evaluate`. The copy back is queued behind the copy to the host."""
+        """The second half of `evaluate`. It belongs inside `visit_of_the_reward`."""
 
         def deliver() -> None:
             resolve(future, Evaluation(video.read(), scores.read()))

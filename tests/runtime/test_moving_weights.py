@@ -4,11 +4,12 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from gears_engine import SearchError, Tuning
 from gears_engine.models.base_backbone import BaseBackbone
 from gears_engine.models.block_stack import BlockStack
-from gears_engine.runtime import turns
+from gears_engine.runtime import evaluator, timeline, turns
 from gears_engine.runtime.lanes import Lane
 from gears_engine.weights import memory
 from tests.support.plugins import ColourReward, Suffixer, same_result
@@ -128,10 +129,15 @@ class Offloaded(ColourReward):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_offloaded_reward_scores_a_stage_in_one_visit(open_engine, device):
     reward = Offloaded()
-    options = {"device": device, "tuning": Tuning(max_batch=1), **SMALL, "steps": 4}
-    engine = open_engine(reward=reward, **options)
-    assert same_result(engine.generate("a koala"), open_engine(**options).generate("a koala"))
+    engine = open_engine(reward=reward, device=device, tuning=Tuning(max_batch=1), **SMALL | {"steps": 4})
+    gathered = engine.generate("a koala", keep_candidates=True)
     assert reward.visits == [6, 2, 2]
+    for candidate in gathered.candidates:
+        assert candidate.scores.total == pytest.approx(3 * candidate.video.mean()), candidate.id
+
+    reward.is_offloaded = False
+    assert same_result(engine.generate("a koala"), gathered)
+    reward.is_offloaded = True
 
     reward.visits.clear()
     engine.generate("a koala", method="best-of-n", population=11)
@@ -140,6 +146,27 @@ def test_an_offloaded_reward_scores_a_stage_in_one_visit(open_engine, device):
     doomed, sound = (engine.submit(prompt, method="base") for prompt in ("doomed", "a cat"))
     assert isinstance(doomed.exception(), SearchError)
     assert sound.result().winner == "c0"
+
+
+def test_a_gathered_video_is_read_back_only_after_the_device_has_delivered_it(open_engine, monkeypatch):
+    """As on a busy GPU, a copy to the host holds nothing until the host has waited for it."""
+    on_their_way = []
+
+    def late_download(tensor):
+        copy = torch.zeros_like(tensor)
+        on_their_way.append((copy, tensor.clone()))
+        return copy
+
+    def arrive(event):
+        while on_their_way:
+            copy, tensor = on_their_way.pop()
+            copy.copy_(tensor)
+
+    engine = open_engine(reward=Offloaded(), method="base", **SMALL)
+    wanted = engine.generate("a koala")
+    monkeypatch.setattr(evaluator, "download", late_download)
+    monkeypatch.setattr(timeline._HostEvent, "synchronize", arrive)
+    assert same_result(engine.generate("a koala"), wanted)
 
 
 @pytest.mark.parametrize("hurry", [{"time_limit": 1000}, {"on_event": lambda event: None}], ids=["limit", "events"])
