@@ -53,6 +53,7 @@ class _Job:
     settings: Mapping[str, Any]
     keywords: Mapping[str, Any]
     at_once: bool
+    has_journal: bool
     search: Future[Result] | None = field(default=None, init=False)
     is_over: bool = field(default=False, init=False)
     """It was committed, has failed or was removed, so its journal takes no more entries."""
@@ -82,7 +83,13 @@ class Runner:
         self._is_stopped = False
 
     def add(
-        self, item: Item, settings: Mapping[str, Any] | None = None, *, at_once: bool = False, **keywords: Any
+        self,
+        item: Item,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        at_once: bool = False,
+        has_journal: bool = True,
+        **keywords: Any,
     ) -> str:
         """Queue an item that has its seed, and return its name. With `at_once` it runs outside the window.
 
@@ -95,7 +102,7 @@ class Runner:
                 raise InputError(f"the item {name} has been added already")
             self._folder.expect(item)
             jobs = self._urgent if at_once else self._waiting
-            jobs[name] = _Job(item, settings or {}, keywords, at_once)
+            jobs[name] = _Job(item, settings or {}, keywords, at_once, has_journal)
         if self._news.empty():
             self._news.put(None)
         return name
@@ -169,7 +176,7 @@ class Runner:
 
         try:
             item = self._folder.keep_image(job.item)
-            journal = Journal(self._folder.journal(item).entries, keep)
+            journal = Journal(self._folder.journal(item).entries, keep) if job.has_journal else None
             job.search = self._engine.submit(item, journal=journal, **job.settings, **job.keywords)
         except InputError as error:
             self._fail(job, error)

@@ -25,8 +25,8 @@ from gears_engine.server.replies import video_object
 from gears_engine.server.supervisor import Supervisor
 
 _LONGEST_WAIT_SECONDS = 300
-_SOONEST_POLL_SECONDS = 0.1
-_LATEST_POLL_SECONDS = 5.0
+_HELD_POLL_SECONDS = 20
+_POLL_AGAIN_SOON = {"openai-poll-after-ms": "100"}
 _KEY_HEADER = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -71,17 +71,22 @@ class Api:
 
     async def retrieve_video(
         self,
+        request: Request,
         video_id: str,
         wait: Annotated[float, Query(ge=0, le=_LONGEST_WAIT_SECONDS, description="seconds to wait for its end")] = 0,
     ) -> Response:
         """A job's status and progress, and the candidates that have been scored so far."""
+        is_only_waiting = "x-stainless-poll-helper" in request.headers
+        if is_only_waiting:
+            wait = _seconds_to_hold(request)
         if wait:
             await self._until_ended(self.job(video_id), wait)
         record, search = await self.state_of(self.job(video_id))
-        return self._reply(record, search)
+        return json_response(self.shown(record, search), headers=_POLL_AGAIN_SOON if is_only_waiting else None)
 
     async def download_content(
         self,
+        request: Request,
         video_id: str,
         variant: Annotated[Variant, Query(description="an MP4 for video, and otherwise a JPEG")] = "video",
         candidate: Annotated[str | None, Query(description="a candidate's id, with keep_candidates")] = None,
@@ -92,7 +97,14 @@ class Api:
         def read() -> Response:
             search = job.search
             record = search.record if search else self.jobs.record_of(job)
-            return content_of(self.jobs.folder, record, search, variant=variant, candidate=candidate)
+            return content_of(
+                self.jobs.folder,
+                record,
+                search,
+                variant=variant,
+                candidate=candidate,
+                wants_a_range="range" in request.headers,
+            )
 
         return await self._unless_deleted(video_id, read)
 
@@ -140,15 +152,7 @@ class Api:
     def _accept(self, fields: Fields, key: str | None) -> Response:
         record = self.jobs.accept(self.orders.read(fields), key)
         job = self.jobs.table.get(record["id"])
-        return self._reply(record, job.search if job else None)
-
-    def _reply(self, record: Record, search: Search | None) -> Response:
-        """OpenAI's client polls when it is told to. Each poll takes a little from the thread that feeds the device."""
-        headers = {}
-        if search:
-            seconds = min(max(self.jobs.seconds_until_end(search), _SOONEST_POLL_SECONDS), _LATEST_POLL_SECONDS)
-            headers["openai-poll-after-ms"] = str(round(1000 * seconds))
-        return json_response(self.shown(record, search), headers=headers)
+        return json_response(self.shown(record, job.search if job else None))
 
     async def _until_ended(self, job: Job, seconds: float) -> None:
         search = job.search
@@ -192,6 +196,18 @@ class Api:
 
     def _model(self) -> Record:
         return {"id": self.spec.name, "object": "model", "created": self.started_at, "owned_by": "gears-engine"}
+
+
+def _seconds_to_hold(request: Request) -> float:
+    """OpenAI's `poll` shows its caller nothing but the end, so it can be answered just then, well within its timeout.
+
+    That is sooner than its own polling would be, and spares the device's thread a request every second.
+    """
+    try:
+        timeout = float(request.headers.get("x-stainless-read-timeout", "inf"))
+    except ValueError:
+        return 0
+    return min(_HELD_POLL_SECONDS, timeout / 4) if timeout > 0 else 0
 
 
 def _digest(key: str | None) -> str | None:

@@ -18,7 +18,7 @@ _FRAMES_IN_A_SPRITESHEET = 8
 
 
 def content_of(
-    folder: Path, record: Record, search: Search | None, *, variant: Variant, candidate: str | None
+    folder: Path, record: Record, search: Search | None, *, variant: Variant, candidate: str | None, wants_a_range: bool
 ) -> Response:
     if candidate is not None and variant != "video":
         raise invalid("a candidate has only the variant video", param="variant")
@@ -30,7 +30,11 @@ def content_of(
     path = _video_file(folder, record, candidate)
     if variant == "video":
         # The name holds nothing that a client wrote.
-        return FileResponse(path, media_type="video/mp4", filename=f"{record['id']}.mp4", stat_result=path.stat())
+        name = {"Content-Disposition": f'attachment; filename="{record["id"]}.mp4"'}
+        if wants_a_range:
+            return FileResponse(path, media_type="video/mp4", headers=name)
+        # Read at once, it cannot be cut off by a deletion.
+        return Response(path.read_bytes(), media_type="video/mp4", headers={**name, "Accept-Ranges": "bytes"})
     frames, _ = read_video(path)
     if variant == "thumbnail":
         picture = frames[len(frames) // 2]

@@ -54,6 +54,7 @@ class Jobs(Observer):
         """Jobs that the runner has not been given yet."""
         self._doomed: dict[str, str] = {}
         """The item's name of each deleted job whose files are still there."""
+        self._can_remove_files = True
         self._recover()
 
     # Accepting.
@@ -104,7 +105,13 @@ class Jobs(Observer):
                 continue
             search, item = self._held.pop(job_id)
             is_short = any(search.overtakes(other) for other in searches)
-            self.runner.add(item, search.record["settings"], at_once=is_short, on_event=search.on_event)
+            self.runner.add(
+                item,
+                search.record["settings"],
+                at_once=is_short,
+                has_journal=search.record["plan"]["has_journal"],
+                on_event=search.on_event,
+            )
 
     # Reading.
 
@@ -116,12 +123,6 @@ class Jobs(Observer):
             return job.unsaved or self._files.read(job.id)
         except FileNotFoundError:
             raise no_such_job(job.id) from None
-
-    def seconds_until_end(self, search: Search) -> float:
-        """A rough guess, from the work that the device will do first."""
-        own_id = search.record["id"]
-        older = [other for other in self.table.searches() if other.record["id"] <= own_id]
-        return sum(other.seconds * (1 - other.fraction) for other in older if not search.overtakes(other))
 
     # Ending.
 
@@ -189,7 +190,11 @@ class Jobs(Observer):
             try:
                 self._remove_doomed_files()
             except (OSError, GearsError) as error:
-                log.warning("Cannot remove the files of deleted jobs yet: %s", explain(error))
+                if self._can_remove_files:
+                    log.warning("Cannot remove the files of deleted jobs yet: %s", explain(error))
+                self._can_remove_files = False
+            else:
+                self._can_remove_files = True
             if self._held:
                 self._release_held_jobs()
 

@@ -19,6 +19,8 @@ from gears_engine.server.limits import MEGABYTE, Limits
 from gears_engine.server.refusals import Refusal, invalid
 
 _REMEMBERED_PLANS = 256
+_SECONDS_WORTH_A_JOURNAL = 1.0
+"""A quicker job that asks no MLLM is simply made again after a kill. Its journal would slow every such job."""
 
 
 class Plan(NamedTuple):
@@ -28,6 +30,7 @@ class Plan(NamedTuple):
     keeps_candidates: bool
     seconds: float
     """The device time that it should take."""
+    has_journal: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Orders:
         self._spec = engine.spec
         self._limits = limits
         self._own_estimate = engine.estimate()
+        diagnoser = engine.executor.diagnoser
+        self._has_mllm = diagnoser is not None and type(diagnoser) is not type(engine.spec.rule_diagnoser())
         # A request that only says again what the server does by default must pass.
         self._max_nfe = max(limits.nfe, self._own_estimate.nfe, engine.settings.budget or 0)
         self._plan = functools.lru_cache(_REMEMBERED_PLANS)(self._checked_plan)
@@ -68,7 +73,14 @@ class Orders:
         seconds = self._seconds_if_allowed(settings, with_size) if changes else self._own_estimate.seconds
         if settings.time_limit is not None:
             seconds = min(seconds, settings.time_limit)
-        return Plan(settings.size, settings.frames, settings.method, settings.keep_candidates, seconds)
+        return Plan(
+            size=settings.size,
+            frames=settings.frames,
+            method=settings.method,
+            keeps_candidates=settings.keep_candidates,
+            seconds=seconds,
+            has_journal=self._has_mllm or seconds >= _SECONDS_WORTH_A_JOURNAL,
+        )
 
     def _seconds_if_allowed(self, settings: Settings, changes: dict[str, Any]) -> float:
         self._require_allowed_size(settings.geometry)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gears_bench.serving.client import Client
-from gears_engine import DeviceError
+from gears_engine import DeviceError, Diagnosis
 from gears_engine.mini import MiniReward
 from gears_engine.runs.report import write_report
 from gears_engine.server import job_files as job_files_module
@@ -88,6 +88,23 @@ def test_a_restart_keeps_jobs_keys_and_endings(engine, gate, tmp_path):
         assert resumed["scores"]["total"] == engine.generate(HELD, steps=3).scores.total
         assert server.all_jobs() == [*ended, resumed]
     assert HELD in write_report(tmp_path).read_text()
+
+
+def test_a_restart_does_not_ask_the_mllm_again(engine, gate, tmp_path, monkeypatch):
+    asked = []
+
+    async def answer_the_first_question(case, diagnose=gate.diagnose):
+        asked.append(case.seed)
+        return Diagnosis(f"{case.prompt}, sharp") if case.seed == asked[0] else await diagnose(case)
+
+    monkeypatch.setattr(gate, "diagnose", answer_the_first_question)
+    with served(engine, tmp_path) as server:
+        job_id = server.start(HELD)
+        eventually(lambda: gate.waiting and list(tmp_path.glob(".journal/*/[!.]*")))
+    gate.release()
+    with served(engine, tmp_path) as server:
+        assert server.wait(job_id)["status"] == "completed"
+    assert asked.count(asked[0]) == 1
 
 
 def test_jobs_expire_only_after_their_end(engine, gate, tmp_path, monkeypatch):

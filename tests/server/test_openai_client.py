@@ -1,6 +1,7 @@
 """The API as OpenAI's own client sees it."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
@@ -10,7 +11,7 @@ from PIL import Image
 from gears_engine import Item
 from gears_engine.core.video import encode_video, read_video
 from gears_engine.server.schemas import Video
-from tests.support.served import PROMPT, eventually, job_files, png, served
+from tests.support.served import PROMPT, WAIT, eventually, job_files, png, served
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")
 
@@ -85,7 +86,6 @@ def test_a_failed_job_is_returned_with_its_reason_and_harms_no_other(videos):
 
 def test_a_running_job_shows_its_progress_and_candidates(videos, server, gate):
     video = videos.create(prompt="a held circle", extra_body={"keep_candidates": True})
-    assert (video.status, video.progress) in [("queued", 0), ("in_progress", video.progress)]
     eventually(lambda: gate.waiting and len(videos.retrieve(video.id).candidates) == 2)
 
     running = videos.retrieve(video.id)
@@ -101,6 +101,17 @@ def test_a_running_job_shows_its_progress_and_candidates(videos, server, gate):
     assert videos.download_content(video.id, extra_query={"candidate": "c1"}).read() == early
     for reply in (running.to_dict(), server.job(video.id)):
         assert Video.model_validate(reply).model_dump(exclude_unset=True) == reply
+
+
+def test_its_polling_is_answered_at_the_end_but_within_its_timeout(server, gate):
+    job_id = server.start("a held circle")
+    with client_of(server) as client, ThreadPoolExecutor(1) as thread:
+        impatient = {"timeout": 2, "extra_headers": {"X-Stainless-Poll-Helper": "true"}}
+        assert client.videos.retrieve(job_id, **impatient).status in ("queued", "in_progress")
+        polling = thread.submit(client.videos.poll, job_id)
+        eventually(lambda: server.service.jobs.table.get(job_id).search.waiters)
+        gate.release()
+        assert polling.result(WAIT).status == "completed"
 
 
 def test_its_errors_name_the_field(videos):

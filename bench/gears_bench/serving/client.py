@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import json
-import time
 from collections.abc import Mapping
 from http.client import HTTPConnection
 from typing import Any, NamedTuple
@@ -66,13 +65,6 @@ class Client:
 
     def create(self, fields: Fields) -> Reply:
         return self.send("POST", "/v1/videos", fields).checked()
-
-    def poll(self, reply: Reply) -> Fields:
-        """Ask until the job has ended, as often as the server says, which is what OpenAI's client does."""
-        while not has_ended(reply.json()):
-            time.sleep(int(reply.headers["openai-poll-after-ms"]) / 1000)
-            reply = self.send("GET", f"/v1/videos/{reply.json()['id']}").checked()
-        return reply.json()
 
     def wait(self, job_id: str) -> Fields:
         """Have the server answer once the job has ended."""

@@ -12,11 +12,11 @@ _GLANCE_SECONDS = 0.005
 
 
 def make_all(url: str, requests: list[Fields], clients: int) -> tuple[float, list[str]]:
-    """Each client creates, polls and downloads a job at a time. Returns the seconds, and each video's SHA-256."""
+    """Each client creates, waits for and downloads a job at a time. Returns the seconds, and each video's SHA-256."""
 
     def make(fields: Fields) -> str:
         with closing(Client(url)) as client:
-            job = client.poll(client.create(fields))
+            job = client.wait(client.create(fields).json()["id"])
             return hashlib.sha256(client.download(job["id"])).hexdigest()
 
     started = time.perf_counter()
