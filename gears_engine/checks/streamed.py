@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gears_engine.weights import staging
 from gears_engine.weights.loading import move_buffers
 from gears_engine.weights.lora import Lora
-from gears_engine.weights.transfer import upload
 
 
 class StoredWeights:
@@ -30,8 +30,7 @@ class StoredWeights:
     def read(self, name: str) -> Tensor:
         if name in self._kept:
             return self._kept[name]
-        stored = self._tensors[name]
-        weight = upload(stored, stored.dtype, self.device).float()
+        weight = staging.to_device(self._tensors[name], self.device).float()
         weight = self._with_loras(name, weight)
         if weight.nbytes <= self._spare_bytes:
             self._spare_bytes -= weight.nbytes
@@ -58,9 +57,10 @@ class StreamedModule:
         self._weights = weights
         self._blanks: dict[torch.dtype, Tensor] = {}
         self._layers = [(path, layer) for path, layer in module.named_modules() if _own_parameters(layer)]
+        # The hooks must not hold `self`. In that cycle, gigabytes of kept weights would wait for the collector.
         for path, layer in self._layers:
-            layer.register_forward_pre_hook(functools.partial(self._fill, path))
-            layer.register_forward_hook(self._empty, always_call=True)
+            layer.register_forward_pre_hook(functools.partial(_fill, weights, path))
+            layer.register_forward_hook(functools.partial(_empty, self._blanks), always_call=True)
         move_buffers(module, weights.device)
 
     def at(self, dtype: torch.dtype, keep_fp32: Collection[str]) -> Any:
@@ -76,13 +76,15 @@ class StreamedModule:
                 setattr(layer, name, torch.nn.Parameter(blank, requires_grad=False))
         return self._module
 
-    def _fill(self, path: str, layer: torch.nn.Module, _inputs: Any) -> None:
-        for name, parameter in _own_parameters(layer):
-            parameter.data = self._weights.read(_full_name(path, name)).to(parameter.dtype)
 
-    def _empty(self, layer: torch.nn.Module, _inputs: Any, _output: Any) -> None:
-        for _, parameter in _own_parameters(layer):
-            parameter.data = self._blanks[parameter.dtype].expand(parameter.shape)
+def _fill(weights: StoredWeights, path: str, layer: torch.nn.Module, _inputs: Any) -> None:
+    for name, parameter in _own_parameters(layer):
+        parameter.data = weights.read(_full_name(path, name)).to(parameter.dtype)
+
+
+def _empty(blanks: Mapping[torch.dtype, Tensor], layer: torch.nn.Module, _inputs: Any, _output: Any) -> None:
+    for _, parameter in _own_parameters(layer):
+        parameter.data = blanks[parameter.dtype].expand(parameter.shape)
 
 
 def _full_name(path: str, name: str) -> str:

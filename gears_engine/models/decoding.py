@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gears_engine.models.backbone import DecodeMode
+from gears_engine.weights.pinning import pinned_bytes
 from gears_kernels.ops import Ops
 
 _HISTORY = 2
@@ -36,10 +37,19 @@ class DecodeState:
     history: dict[object, Tensor] = field(default_factory=dict)
     """Each convolution's last input frames, which the next chunk goes on from."""
     history_on_host: bool = False
+    host_buffers: dict[object, Tensor] = field(default_factory=dict)
 
     @classmethod
     def at_start(cls, latent_chunk: Tensor, decode_mode: DecodeMode) -> DecodeState:
         return cls(latent_chunk, history_on_host=decode_mode >= DecodeMode.HISTORY_ON_HOST)
+
+    def on_host(self, layer: object, frames: Tensor) -> Tensor:
+        """A copy of a layer's history, in a buffer that all chunks use. Fresh pages for each would take minutes."""
+        if layer not in self.host_buffers:
+            pinned = pinned_bytes(frames.nbytes, frames.device)
+            flat = torch.empty(frames.nbytes, dtype=torch.uint8) if pinned is None else pinned
+            self.host_buffers[layer] = flat.view(frames.dtype).view(frames.shape)
+        return self.host_buffers[layer].copy_(frames)
 
 
 class PendingSum(NamedTuple):
@@ -160,8 +170,8 @@ class CausalConv:
             padded[:_HISTORY] = padded[_HISTORY]
         else:
             padded[:_HISTORY].zero_()
-        place = "cpu" if state.history_on_host else padded.device
-        state.history[self] = padded[-_HISTORY:].to(place, copy=True)
+        last_frames = padded[-_HISTORY:]
+        state.history[self] = state.on_host(self, last_frames) if state.history_on_host else last_frames.clone()
 
 
 def _pixels_at_once(weight: Tensor) -> int:

@@ -1,6 +1,5 @@
 """Turns clean latents of one geometry into 8-bit frames, in a leaner mode if memory runs out."""
 
-import contextlib
 import functools
 import logging
 import math
@@ -81,8 +80,10 @@ class Decoder:
         for leaner_mode in leaner_modes:
             # The next attempt comes after the handler, whose traceback keeps this one's tensors
             # alive.
-            with contextlib.suppress(torch.OutOfMemoryError):
+            try:
                 return self._decode_once()
+            except torch.OutOfMemoryError as error:
+                log.debug("%s", str(error))  # A record would keep the error itself.
             self.mode = leaner_mode
             log.warning(self.fallback_note)
         return self._decode_once()

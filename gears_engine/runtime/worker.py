@@ -89,7 +89,10 @@ class Worker:
         if self._on_gpu:
             torch.cuda.synchronize()  # Raises after a fatal error, which ends `_serve`.
         if isinstance(error, torch.OutOfMemoryError):
+            # torch's text has the figures. The error itself is let go, since its frames hold tensors.
+            cause = torch.OutOfMemoryError(str(error))
             error = DeviceMemoryError(_OUT_OF_MEMORY)
+            error.__cause__ = cause
         elif isinstance(error, StopIteration):
             # asyncio cannot pass this one on, so its search would hang.
             error = explained(error, "a job on the device")

@@ -39,8 +39,16 @@ class Models:
 def load_models(plan: Plan, fetched: Fetched, load_reward: bool = True) -> Models:
     files = fetched.model
     placement = plan.plan_memory(eight_bit=LINEARS in fetched.ops.eight_bit)
+    log.debug("Memory plan: %s", placement)
+
+    def tidy_up(moment: str) -> None:
+        if placement.is_tight:
+            allocator.free_garbage()
+        allocator.log_usage(moment, plan.device)
+
     if placement.is_tight:
         allocator.avoid_fragmentation()
+    allocator.log_usage("before loading", plan.device)
     modules = load_modules(
         plan.spec,
         files.folder,
@@ -58,11 +66,13 @@ def load_models(plan: Plan, fetched: Fetched, load_reward: bool = True) -> Model
     backbone.previews = previews_for(plan.spec, files.folder, backbone)
     # The backbone keeps what it needs. The rest would hold on to the weights that 8 bits replace.
     del modules
+    tidy_up("after the self-check")
 
     with stage("precision guard"):
         speed_record = set_speed(backbone, plan.choices.speed, plan.settings)
     with stage("placing blocks"), hardware.as_current(plan.device):
         places = place_blocks(backbone.stacks, placement.block_budget)
+    tidy_up("after placing the blocks")
     allows_graphs = placement.allows_graphs and all(stack.allows_graphs for stack in backbone.stacks)
     tuning = checked.tuning if allows_graphs else replace(checked.tuning, graphs=False)
 

@@ -7,6 +7,7 @@ from gears_engine.core.errors import GearsError, first_line
 from gears_engine.core.estimate import Pace
 from gears_engine.core.settings import Settings
 from gears_engine.core.stages import stage
+from gears_engine.host import allocator
 from gears_engine.models.spec import ModelSpec
 from gears_engine.runtime.executor import DeviceExecutor
 from gears_engine.startup import compile_cache, paces
@@ -29,6 +30,7 @@ def warm_up(
     def attempt() -> Warm:
         with stage("warming up"):
             uses_graphs = executor.warm_up(settings, has_image)
+        allocator.log_usage("after warming up", models.backbone.device)
         speed = models.record.get("speed", "exact")
         device = device_name(models.backbone.device)
         conditions = _conditions(models, settings, uses_graphs)
@@ -40,6 +42,7 @@ def warm_up(
 
         with stage("timing the device"):
             pace = executor.measure_pace(settings, has_image)
+        allocator.log_usage("after a step and a decode", models.backbone.device)
         paces.remember(spec, speed, device, settings, pace, conditions)
         return Warm(uses_graphs, pace)
 

@@ -24,6 +24,9 @@ _SMALLEST_VIDEO = Geometry(width=32, height=32, frames=1)
 _TEXT_WIDTH = 4096
 _TIME_TABLE_VALUES = 8 * 1100
 """Per unit of the transformer's width, in fp32: eight vectors for each timestep."""
+_MARGIN = 0.15
+"""For what the estimate misses, as a share of the blocks' size, since everything else grows with the model too."""
+_LARGEST_MARGIN_BYTES = 3e9
 _BLOCK_EXTRAS = 1.005
 """Biases, norms and modulations add less than this to a block's matrices."""
 _EIGHT_BIT_SHARE = 0.61
@@ -102,14 +105,14 @@ def plan(
 
     spare = free - work_bytes(spec, geometry, itemsize, reward_bytes)
     has_costly_graphs = _activation_bytes(spec, geometry, itemsize) >= _COSTLY_GRAPH_BYTES
-    allows_graphs = not has_costly_graphs or spare >= all_experts + reward_bytes
+    whole_text_encoder = itemsize * TEXT_ENCODER_PARAMETERS
+    allows_graphs = not has_costly_graphs or spare >= all_experts + reward_bytes + whole_text_encoder
     spare = max(0, free - work_bytes(spec, geometry, itemsize, reward_bytes, with_graphs=allows_graphs))
 
     reward_on_host = reward_bytes > 0 and spare < one_expert + reward_bytes
     if not reward_on_host:
         spare -= reward_bytes
     text_encoder_bytes = max(0, spare - all_experts)
-    whole_text_encoder = itemsize * TEXT_ENCODER_PARAMETERS
     block_budget = spare - min(text_encoder_bytes, whole_text_encoder)
 
     def places(one_block: int) -> Places:
@@ -154,7 +157,8 @@ def work_bytes(
     time_tables = torch.float32.itemsize * _TIME_TABLE_VALUES * spec.width
     outside_blocks = spec.experts * (embeddings + time_tables)
     video = _BYTES_PER_PIXEL * geometry.frames * geometry.width * geometry.height
-    return _SMALL_PARTS_BYTES + outside_blocks + held + passing + video
+    margin = min(_MARGIN * spec.experts * spec.blocks * block_bytes(spec, itemsize), _LARGEST_MARGIN_BYTES)
+    return _SMALL_PARTS_BYTES + outside_blocks + held + passing + video + margin
 
 
 def _activation_bytes(spec: Footprint, geometry: Geometry, itemsize: int) -> int:

@@ -6,6 +6,7 @@ power of two, and would keep the memory after the engine has closed.
 
 import logging
 import mmap
+import threading
 import weakref
 from typing import Any
 
@@ -19,13 +20,16 @@ log = logging.getLogger(__name__)
 
 _LEFT_FREE_BYTES = 8e9
 """Pinned memory can be neither swapped nor dropped. This much stays for the system, an MLLM and mapped files."""
+_one_at_a_time = threading.Lock()
 
 
 def pinned_bytes(size: int, device: torch.device) -> Tensor | None:
     """A flat buffer for copies to `device`. None if the host has too little memory, or the driver refuses."""
-    if capacity.free_memory_bytes(with_swap=False) - size < _LEFT_FREE_BYTES:
-        return None
-    pages = _whole_pages(size)
+    # A buffer counts as used only once its pages are touched, so the next check waits for that.
+    with _one_at_a_time:
+        if capacity.free_memory_bytes(with_swap=False) - size < _LEFT_FREE_BYTES:
+            return None
+        pages = _whole_pages(size)
     if device.type == "cuda" and not _register(pages, device):
         return None
     return torch.from_numpy(pages)[:size]

@@ -85,7 +85,7 @@ class OffloadedEncoder:
 
     def pin(self) -> None:
         """As many layers as the host can spare the memory for. The others are read from their files at each visit."""
-        with loading_threads() as threads:  # The time goes into page faults, which threads take side by side.
+        with loading_threads() as threads:
             list(threads.map(HostModule.pin, self._host_layers.values()))
 
     def __call__(self, prompts: Sequence[Sequence[int]]) -> list[Tensor]:

@@ -3,10 +3,12 @@
 import gc
 import itertools
 import threading
+import time
 import weakref
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -17,7 +19,7 @@ from gears_engine import Tuning
 from gears_engine.host import allocator, capacity
 from gears_engine.models.block_placement import place_blocks
 from gears_engine.models.block_stack import BlockStack
-from gears_engine.weights import memory, staging
+from gears_engine.weights import memory, pinning, staging
 from gears_engine.weights.block_places import choose_places, device_bytes, leaving_order
 from gears_engine.weights.loading import Loader, loading_threads, without_weights
 from gears_engine.weights.offload import HostModule, HostWeights, Prefetcher, new_copy_stream
@@ -113,6 +115,22 @@ def test_weights_are_pinned_only_if_the_host_can_spare_the_memory(monkeypatch, f
     weights.settle()
     assert (weights.is_pinned, weights.tensors[0].data_ptr() != stored.data_ptr()) == (is_pinned, is_pinned)
     assert torch.equal(weights.fetch()[0], stored.bfloat16())
+
+
+def test_a_16_gb_host_pins_only_what_leaves_it_8_gb(monkeypatch):
+    """The sizes of the text encoder's layers and the reward, on as many threads as start-up uses."""
+    taken = []
+
+    def take(size):
+        time.sleep(0.002)  # Touching the pages takes a while.
+        taken.append(size)
+        return np.empty(0, np.uint8)
+
+    monkeypatch.setattr(pinning, "_whole_pages", take)
+    monkeypatch.setattr(capacity, "free_memory_bytes", lambda with_swap=True: 13e9 + with_swap * 32e9 - sum(taken))
+    with loading_threads() as threads:
+        list(threads.map(partial(pinning.pinned_bytes, device=CPU), [386_000_000] * 24 + [4_400_000_000]))
+    assert 4.5e9 < sum(taken) <= 5e9
 
 
 def test_a_module_is_copied_once_a_visit_and_goes_back_even_if_the_visit_fails():

@@ -89,7 +89,7 @@ class _NormConv:
             self._ops.winograd_norm_silu(
                 source.x, source.scale, source.bias, source.residual, total, self._gain, history, out
             )
-        state.history[self] = history.cpu() if state.history_on_host else history
+        state.history[self] = state.on_host(self, history) if state.history_on_host else history
         return out
 
     def convolve(self, activated: Tensor, state: DecodeState, residual: Tensor | None = None) -> _Sum:
