@@ -49,8 +49,8 @@ def empty(model, part):
         ("wan-1.3b", 15, True, ["text_encoder"]),
         ("wan-1.3b", 11, True, ["text_encoder", "reward"]),
         ("wan-14b", 22, False, ["transformer", "text_encoder", "reward"]),
-        ("wan-14b", 32, False, ["transformer", "text_encoder", "reward"]),
-        ("wan-14b", 32, True, ["text_encoder"]),
+        ("wan-14b", 36, False, ["transformer", "text_encoder", "reward"]),
+        ("wan-14b", 36, True, ["text_encoder"]),
     ],
 )
 def test_what_is_read_least_leaves_the_gpu_first(model, gib, eight_bit, offloaded):
