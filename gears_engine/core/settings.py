@@ -70,7 +70,7 @@ class Settings:
     guidance: float = setting(
         default=5.0,
         parse=parsers.number(1, 100),
-        summary="guidance scale; 1 runs no negative branch",
+        summary="guidance scale (of two experts, the high-noise one's); 1 runs no negative branch",
     )
     guidance_2: float | None = setting(
         default=None,

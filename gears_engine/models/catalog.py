@@ -57,6 +57,7 @@ _MINI = ModelSpec(
     family=wan.WAN,
     source=str(Path(__file__).parents[1] / "mini" / "weights"),
     is_bundled=True,
+    former_fingerprint="8da63f68c3bbfc47b36394245f62da5e5d097b99869c189526a4d99c857043fc",
     heads=2,
     head_dim=128,
     ffn_width=768,
@@ -132,7 +133,7 @@ _ROWS = (
         _WAN_14B,
         loras=(HubLora("lightx2v/Wan2.1-Distill-Loras", "wan2.1_t2v_14b_lora_rank64_lightx2v_4step.safetensors"),),
     ),
-    _in_four_steps(_MINI, transformer_folder="transformer_4step"),
+    _in_four_steps(_MINI, transformer_folder="transformer_4step", former_fingerprint=None),
     replace(
         _WAN_1_3B,
         name="anyflow-1.3b",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,6 +22,8 @@ from gears_engine.weights.stored_model import HubLora, Networks
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +119,16 @@ class Companions:
     """A function of a video and its prompt that no search sees, for benchmarks of quality."""
 
 
+@functools.cache
+def _say_once_that_the_second_scale_stays(scale: float) -> None:
+    """In diffusers the second scale follows the first, so its users do not expect this."""
+    log.warning(
+        "--guidance sets the scale of the high-noise expert only. "
+        "That of the low-noise expert stays %g, unless you give --guidance-2 too.",
+        scale,
+    )
+
+
 class PassCounts(Protocol):
     """A search's cost, whether planned or counted."""
 
@@ -139,6 +153,8 @@ class ModelSpec:
     """Whether it is a row of the catalog, and was not read from a folder's configs."""
     is_bundled: bool = False
     """Whether its weights are installed with the package."""
+    former_fingerprint: str | None = None
+    """That of the weights which releases up to 0.4.0 bundled under its name."""
     transformer_folder: str | None = None
     """The subfolder of its transformer, if that is not the layout's usual one."""
     loras: tuple[HubLora, ...] = ()
@@ -194,6 +210,9 @@ class ModelSpec:
         self._require_multiple("frames", settings.frames, stride=self.frame_stride, plus=1)
         if not self.family.has_shift and settings.shift != self.defaults.shift:
             raise InputError(f"{self.name} has a fixed noise schedule, so shift cannot be changed")
+        sets_first_scale_only = changes.get("guidance") is not None and changes.get("guidance_2") is None
+        if sets_first_scale_only and settings.guidance_2 not in (None, settings.guidance):
+            _say_once_that_the_second_scale_stays(settings.guidance_2)
         return settings
 
     def _require_multiple(self, name: str, value: int, *, stride: int, plus: int = 0) -> None:

@@ -31,10 +31,29 @@ def admit_alone(folder: Path, earlier: Record, identity: Identity, outcomes: Col
     if not any(outcome.has_mllm_replies for outcome in outcomes):
         # Likewise an MLLM that has never answered can be exchanged for one that does.
         earlier = with_identity(earlier, identity_of(earlier).with_mllm_of(identity))
-    return admit(folder, earlier, identity)
+    recorded = identity_of(earlier)
+    if recorded.has_former_weights and identity.source("model").name == recorded.source("model").name:
+        # The command may find nothing to make. Otherwise `require_current_weights` refuses it.
+        identity = identity.with_model_of(recorded)
+    return _admit_the_same_run(folder, earlier, identity)
 
 
 def admit(folder: Path, earlier: Record, identity: Identity) -> Record:
+    require_current_weights(folder, earlier)
+    return _admit_the_same_run(folder, earlier, identity)
+
+
+def require_current_weights(folder: Path, manifest: Record) -> None:
+    """For a command that would make a video."""
+    recorded = identity_of(manifest)
+    if recorded.has_former_weights:
+        raise InputError(
+            f"{recorded.source('model').name} has been trained again since {folder} was begun, so new videos would "
+            "come from other weights; finish the run with release 0.4.0, or use another folder"
+        )
+
+
+def _admit_the_same_run(folder: Path, earlier: Record, identity: Identity) -> Record:
     recorded = identity_of(earlier)
     changes = identity.changes_from(recorded)
     if changes:

@@ -19,7 +19,7 @@ from gears_engine.core.items import Item
 from gears_engine.core.journal import Journal
 from gears_engine.core.result import Result
 from gears_engine.runs import images, notes, replacements, results
-from gears_engine.runs.admission import admit, admit_alone, refuse_foreign_folder
+from gears_engine.runs.admission import admit, admit_alone, refuse_foreign_folder, require_current_weights
 from gears_engine.runs.identity import Identity
 from gears_engine.runs.journal_store import JournalStore
 from gears_engine.runs.layout import (
@@ -87,6 +87,9 @@ class RunFolder:
         failed = notes.failed_names(self.path)
         self._unasked = (self._outcomes.keys() | failed) - asked.keys()
         statuses = statuses_of(filter(self._shard.owns, asked), self._own_outcomes(), self._videos, failed)
+        to_make = [asked[name] for name, status in statuses.items() if status is not Status.DONE]
+        if to_make:
+            require_current_weights(self.path, read_manifest(self.path))
 
         for name, status in statuses.items():
             item = asked[name]
@@ -97,7 +100,6 @@ class RunFolder:
             if outcome and item.columns and item.columns != outcome.columns:
                 self._new_columns[name] = dict(item.columns)
 
-        to_make = [asked[name] for name, status in statuses.items() if status is not Status.DONE]
         with self._writing():
             for name in {*self._journals.names(), *failed}:
                 if statuses.get(name) is Status.DONE:
@@ -234,7 +236,8 @@ class RunFolder:
             # The command is admitted, and from here on may write.
             if earlier and identity_of(manifest).changes_from(identity_of(earlier)) and not self._outcomes:
                 self._forget_attempts()
-            write_manifest(self.path, manifest)
+            if not identity_of(manifest).has_former_weights:  # Such a run can go on only in its own release.
+                write_manifest(self.path, manifest)
             self._lock.mark_folder()
             results.mend_last_line(self.path)
             if is_alone:

@@ -112,6 +112,15 @@ class Identity:
         mllm_settings = {name: other.settings[name] for name in _MLLM_SETTINGS if name in other.settings}
         return replace(self, settings=self.settings | mllm_settings, sources={**self.sources, MLLM: other.source(MLLM)})
 
+    def with_model_of(self, other: Identity) -> Identity:
+        return replace(self, sources={**self.sources, "model": other.source("model")})
+
+    @property
+    def has_former_weights(self) -> bool:
+        """Whether its model is a bundled one that has been trained again since."""
+        model = self.source("model")
+        return model.fingerprint is not None and model.fingerprint == former_fingerprint(model.name)
+
     def with_mllm_named(self, name: str | None) -> Identity:
         """For a server that was asked which model it has."""
         return replace(self, sources={**self.sources, MLLM: Source(name)})
@@ -201,6 +210,11 @@ def named_sources(settings: Record) -> dict[str, Source]:
         "reward_template": Source(settings.get("reward_template") or "the default"),
         MLLM: Source(mllm if settings.get("mllm_server") else _absolute(mllm)),
     }
+
+
+def former_fingerprint(model: str | None) -> str | None:
+    spec = NAMED.get(model or "")
+    return spec.former_fingerprint if spec else None
 
 
 def loaded_sources(environment: Record) -> dict[str, Source]:

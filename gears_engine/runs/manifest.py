@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.files import write_whole
-from gears_engine.runs.identity import Identity, Source, loaded_sources, named_sources
+from gears_engine.runs.identity import Identity, Source, former_fingerprint, loaded_sources, named_sources
 from gears_engine.runs.layout import MANIFEST, Record
 
 FORMAT = 2
@@ -83,13 +83,18 @@ def _from_before_images(manifest: Record) -> Record:
 
 
 def _from_format_1(manifest: Record) -> Record:
-    """Format 1 has no fingerprints, so those of the first command that resumes it are adopted."""
+    """Format 1 has no fingerprints, so those of the first command that resumes it are adopted.
+
+    Only a bundled model's is known, because all of that format's releases had the same weights.
+    """
     former_defaults: Record = {"repair_steps": "nearest"}
     if manifest["settings"].get("shift") == _FORMAT_1_SHIFT:
         former_defaults["shift"] = _FORMAT_1_SHIFT
     settings = manifest["settings"] | former_defaults
     environments = manifest["environments"]
     identity = Identity(settings, named_sources(settings))
+    bundled_model = Source(fingerprint=former_fingerprint(settings.get("model")))
+    identity = identity.completed_by(Identity(sources={"model": bundled_model}))
     if environments:
         identity = identity.completed_by(Identity(sources=loaded_sources(environments[-1])))
     additions = {"format": FORMAT, "default_seed": _FORMAT_1_SEED, "former_defaults": former_defaults}

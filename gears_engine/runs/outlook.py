@@ -7,7 +7,7 @@ from gears_engine.core.items import Item
 from gears_engine.core.settings import Settings
 from gears_engine.models.spec import ModelSpec
 from gears_engine.runs import notes, results
-from gears_engine.runs.admission import admit_alone, refuse_foreign_folder
+from gears_engine.runs.admission import admit_alone, refuse_foreign_folder, require_current_weights
 from gears_engine.runs.identity import Identity
 from gears_engine.runs.layout import Record, item_name, name_of
 from gears_engine.runs.locks import Shard
@@ -27,12 +27,15 @@ def unfinished(folder: Path, manifest: Record, identity: Identity, items: list[I
     """Those of a shard's `items` that the command would make. If it would be refused, so is this."""
     refuse_foreign_folder(folder)
     outcomes = {name_of(record): Outcome.of(record) for record in results.every_record(folder)}
-    admit_alone(folder, manifest, identity, outcomes.values())
+    admitted = admit_alone(folder, manifest, identity, outcomes.values())
 
     own_outcomes = {name: outcome for name, outcome in outcomes.items() if shard.owns(name)}
     asked = {item_name(item): item for item in items}
     statuses = statuses_of(asked, own_outcomes, Videos(folder), notes.failed_names(folder))
-    return [asked[name] for name, status in statuses.items() if status is not Status.DONE]
+    to_make = [asked[name] for name, status in statuses.items() if status is not Status.DONE]
+    if to_make:
+        require_current_weights(folder, admitted)
+    return to_make
 
 
 def item_bytes(spec: ModelSpec, settings: Settings, candidates: int) -> int:

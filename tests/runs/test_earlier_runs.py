@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 from gears_engine.cli import main
 from gears_engine.cli.request import with_the_folders_defaults
+from gears_engine.models.catalog import NAMED
 from gears_engine.runs.identity import Identity
 from gears_engine.runs.manifest import new_manifest, read_manifest
 from gears_engine.runs.results import read_results
@@ -26,12 +28,19 @@ def sample(name, tmp_path):
     return shutil.copytree(Path(__file__).parents[1] / "data" / name, tmp_path / name)
 
 
+@pytest.fixture
+def same_weights(monkeypatch):
+    """The samples were made with `mini`, which has been trained again. This lets them stand for any other model."""
+    monkeypatch.setitem(NAMED, "mini", replace(NAMED["mini"], former_fingerprint=None))
+
+
 def work_of(record):
     return record["video"], record["nfe"], record["decodes"], [candidate["round"] for candidate in record["candidates"]]
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.3.0"])
 @pytest.mark.parametrize(("state", "done"), [("finished", 2), ("killed", 1)])
+@pytest.mark.usefixtures("same_weights")
 def test_a_folder_reports_exports_and_resumes(tmp_path, capsys, release, state, done):
     folder = sample(f"run-{release}-{state}", tmp_path)
     before, files_before = contents(folder), files_in(folder)
@@ -56,6 +65,32 @@ def test_a_folder_reports_exports_and_resumes(tmp_path, capsys, release, state, 
         assert work_of(record) == work_of(wanted)
 
 
+@pytest.mark.parametrize("name", ["run-0.1.0-killed", "run-0.3.0-killed", "run-0.4.0"])
+def test_a_folder_of_minis_former_weights_opens_but_takes_no_new_video(tmp_path, capsys, name):
+    folder = sample(name, tmp_path)
+    (finished,) = read_results(folder)
+    before = contents(folder)
+    manifest = (folder / "run.json").read_bytes()
+    flags = ["--model=mini", "--size=32x32", *SMALL, f"--out={folder}"]
+
+    for more in ([], ["--dry-run"]):
+        assert main(["generate", *PROMPTS, *flags, *more]) == 2
+        assert "mini has been trained again" in capsys.readouterr().err
+        assert main(["generate", finished["prompt"], *flags, *more]) == 0
+    assert main(["generate", finished["prompt"], *flags, "--steps=3"]) == 2
+    assert main(["report", str(folder)]) == main(["score", str(folder)]) == 0
+    assert contents(folder) == before
+    assert (folder / "run.json").read_bytes() == manifest
+
+
+def test_a_folder_of_minis_former_weights_with_no_video_starts_afresh(tmp_path):
+    folder = sample("run-0.4.0", tmp_path)
+    (folder / "results.jsonl").unlink()
+    shutil.rmtree(folder / "videos")
+    assert main(["generate", PROMPTS[0], "--model=mini", "--size=32x32", *SMALL, f"--out={folder}"]) == 0
+
+
+@pytest.mark.usefixtures("same_weights")
 def test_a_new_prompt_in_an_earlier_folder_gets_the_earlier_default_seed(tmp_path, capsys):
     folder = sample("run-format-1", tmp_path)
     command = ["generate", *PROMPTS, "--model=mini", *SMALL, f"--out={folder}"]
@@ -67,6 +102,7 @@ def test_a_new_prompt_in_an_earlier_folder_gets_the_earlier_default_seed(tmp_pat
     assert main([*command, "--steps=3"]) == 2
 
 
+@pytest.mark.usefixtures("same_weights")
 def test_a_folder_of_few_steps_goes_on_repairing_at_the_steps_that_its_release_chose(tmp_path):
     folder = sample("run-0.3.0-four-steps", tmp_path)
     (wanted,) = read_results(folder)
@@ -88,6 +124,7 @@ def test_a_folder_of_few_steps_goes_on_repairing_at_the_steps_that_its_release_c
         (None, False),
     ],
 )
+@pytest.mark.usefixtures("same_weights")
 def test_a_lora_whose_alpha_the_earlier_release_ignored_is_refused(tmp_path, capsys, header, is_refused):
     folder, lora = sample("run-format-1", tmp_path), tmp_path / "style.safetensors"
     layer = "blocks.0.attn1.to_v"
@@ -102,6 +139,7 @@ def test_a_lora_whose_alpha_the_earlier_release_ignored_is_refused(tmp_path, cap
     assert ("ignored the alpha" in capsys.readouterr().err) == (files_in(folder) == before) == is_refused
 
 
+@pytest.mark.usefixtures("same_weights")
 def test_a_local_mllm_that_was_named_by_a_relative_path_is_still_the_same(tmp_path, monkeypatch):
     folder = sample("run-format-1", tmp_path)
     manifest = json.loads((folder / "run.json").read_text())

@@ -6,6 +6,7 @@ import pytest
 from gears_engine import InputError
 from gears_engine.core.settings import at_speed
 from gears_engine.core.work import BatchKey
+from gears_engine.models import spec
 from gears_engine.models.catalog import NAMED
 from gears_engine.search import METHODS
 from tests.support.scripted import Scripted, search
@@ -43,6 +44,23 @@ def test_one_solver_history_spans_the_switch():
     assert (low.state, low.noisings, low.key) == ("c0", (), high.key)
     assert [step.solver for step in (*high.steps, *low.steps)] == TEXT.noise_schedule().steps("sde", 0, 40)
     assert low.steps[0].solver.c != 0
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "is_told"),
+    [
+        ("wan2.2-a14b", {"guidance": 1}, True),
+        ("wan2.2-a14b", {"guidance": 1, "guidance_2": 3}, False),
+        ("wan2.2-a14b", {"guidance": 2, "timesteps": "1000,800"}, False),
+        ("wan2.2-a14b", {"guidance": None}, False),
+        ("wan2.2-i2v-a14b", {"guidance": 1}, False),
+    ],
+)
+def test_a_user_who_sets_only_the_first_scale_hears_once_that_the_second_stays(caplog, model, changes, is_told):
+    spec._say_once_that_the_second_scale_stays.cache_clear()
+    NAMED[model].settings(**changes)
+    NAMED[model].settings(**changes)
+    assert caplog.text.count("stays 3, unless you give --guidance-2") == is_told
 
 
 def test_an_expert_without_guidance_runs_one_branch():
