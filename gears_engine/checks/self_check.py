@@ -79,7 +79,7 @@ def self_check(
 
     `setup` holds whatever else the arithmetic depends on, as JSON values. The verdict is cached under it.
     """
-    identity = [files.identity, _code_digest(), setup]
+    identity = [files.identity, code_digest(), setup]
     verdict = measured_once(
         "self-check",
         identity,
@@ -166,7 +166,7 @@ def _faults(findings: list[Finding]) -> str:
 
 
 @functools.cache
-def _code_digest() -> str:
+def code_digest() -> str:
     """Of the code that computes and checks a pass. A version number would miss an edited or unreleased copy."""
     digest = hashlib.sha256()
     for package in _CHECKED_PACKAGES:

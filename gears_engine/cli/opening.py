@@ -19,6 +19,7 @@ def open_engine(options: dict[str, Any], first_image: Picture | None = None) -> 
     The reward and a local MLLM may still be loading when it returns: see `Engine.ready`.
     """
     create_context_in_background(options["device"])
+    process.switch_threads_often()
     with process.without_full_collections():
         with stage("importing the engine"):
             from gears_engine.engine import Engine

@@ -1,4 +1,4 @@
-"""Makes the process end promptly, whatever its threads are doing. Only for a command that owns its process."""
+"""Makes the process start and end promptly, whatever its threads are doing. Only for a command that owns it."""
 
 import atexit
 import gc
@@ -18,6 +18,12 @@ from gears_engine.core import plugins
 _STOP_SECONDS = 8
 """How long a command has to stop by itself after a signal."""
 _NEVER = 2**30
+_SWITCH_SECONDS = 0.0005
+_OPTIONAL_LIBRARIES = ("accelerate", "bitsandbytes", "hqq", "librosa", "peft", "scipy", "sklearn", "torchao")
+"""diffusers and transformers import these if they are installed, which takes seconds.
+
+Any other that they import, and that itself needs one of these, must be listed too.
+"""
 
 
 @dataclass
@@ -50,6 +56,19 @@ def take_over(status_after_signal: int) -> None:
         daemon=True,
     )
     watcher.start()
+
+
+def hide_optional_libraries() -> None:
+    """From here on they count as not installed. A user's own code may need them, so with any they stay."""
+    if _THIS.is_owned and not plugins.is_any_loaded():
+        for name in _OPTIONAL_LIBRARIES:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Python's way to bar an import.
+
+
+def switch_threads_often() -> None:
+    """Each call into torch gives up the interpreter. Beside a busy thread, getting it back takes 5 ms by default."""
+    if _THIS.is_owned:
+        sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import io
+import threading
 from fractions import Fraction
 from pathlib import Path
 from typing import cast
@@ -14,18 +16,18 @@ from gears_engine.core.types import Frames
 
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike.
 ENCODER_THREADS = 4
-_X264 = {
-    "profile": "high",
-    "preset": "fast",
-    "crf": "16",
-    # The bytes depend on the thread count and on some SIMD paths, so neither is left to the machine.
-    "x264-params": f"threads={ENCODER_THREADS}:sliced-threads=0:cpu-independent=1",
-}
+_THREADS_FOR_LARGE_FRAMES = 12
+_LARGE_FRAME_PIXELS = 640 * 360
+_X264 = {"profile": "high", "preset": "fast", "crf": "16"}
 _VP9 = {"crf": "18", "b": "0", "cpu-used": "4"}
-_ENCODER_OPTIONS = {"libx264": _X264, "libvpx-vp9": _VP9}
 _CONTAINERS = {"mp4": "mp4", "m4v": "mp4", "mov": "mov", "mkv": "matroska", "webm": "webm"}
 """FFmpeg's names, by the suffix of a file."""
 FORMATS = (*_CONTAINERS, "gif")
+
+
+def load_encoder_in_background() -> None:
+    """So that the first video does not wait for FFmpeg's libraries."""
+    threading.Thread(target=importlib.import_module, args=("av",), name="gears-import", daemon=True).start()
 
 
 def write_mp4(frames: Frames, path: Path, fps: float) -> None:
@@ -60,7 +62,7 @@ def _encode_with_ffmpeg(frames: Frames, fps: float, container_name: str) -> byte
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=container_name, container_options=index_room) as container:
         rate = Fraction(fps).limit_denominator(1001)
-        options = dict(_ENCODER_OPTIONS[encoder])
+        options = _x264_options(width * height) if encoder == "libx264" else dict(_VP9)
         stream = cast("av.VideoStream", container.add_stream(encoder, rate=rate, options=options))
         codec = stream.codec_context
         codec.width = width
@@ -77,6 +79,12 @@ def _encode_with_ffmpeg(frames: Frames, fps: float, container_name: str) -> byte
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return buffer.getvalue()
+
+
+def _x264_options(frame_pixels: int) -> dict[str, str]:
+    """The bytes depend on the thread count and on some SIMD paths, so neither is left to the machine."""
+    threads = _THREADS_FOR_LARGE_FRAMES if frame_pixels >= _LARGE_FRAME_PIXELS else ENCODER_THREADS
+    return {**_X264, "x264-params": f"threads={threads}:sliced-threads=0:cpu-independent=1"}
 
 
 def _encode_gif(frames: Frames, fps: float) -> bytes:

@@ -8,6 +8,7 @@ import threading
 from gears_engine.core.stages import stage
 
 _SUCCESS = 0
+_DRIVER = "libcuda.so.1"
 
 
 def create_context_in_background(device: str | None) -> threading.Thread | None:
@@ -24,11 +25,21 @@ def create_context_in_background(device: str | None) -> threading.Thread | None:
     return thread
 
 
+def driver_version() -> int | None:
+    """The newest CUDA that the driver supports, as in 13000. None without NVIDIA's driver for Linux."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return version.value
+
+
 def _create_context(index: int) -> None:
     """ctypes lets go of the interpreter's lock during each call, so imports go on meanwhile."""
     with stage("starting CUDA"):
         try:
-            driver = ctypes.CDLL("libcuda.so.1")
+            driver = ctypes.CDLL(_DRIVER)
         except OSError:
             return
         device = ctypes.c_int()

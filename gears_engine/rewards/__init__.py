@@ -24,6 +24,7 @@ __all__ = [
     "RewardSource",
     "check_choice",
     "identity_on_disk",
+    "needs_no_optional_library",
     "plugin_references",
     "recorded_name",
     "resolve_reward",
@@ -77,6 +78,14 @@ def plugin_references(reward: RewardChoice | None) -> list[str]:
         return []
     sources = [_source(each, template=None) for each, _ in weighted_rewards(reward)]
     return [source.reference for source in sources if isinstance(source, PluginSource)]
+
+
+def needs_no_optional_library(reward: RewardChoice | None) -> bool:
+    """Whether it is surely VideoAlign or mini's. Another checkpoint may be quantised, for one."""
+    if reward is None:
+        return True
+    names = [each for each, _ in weighted_rewards(reward)]
+    return all(isinstance(name, str) and (name in ("mini", "videoalign") or holds_videoalign(name)) for name in names)
 
 
 def _source(reward: OneReward, template: Path | None) -> RewardSource:

@@ -1,5 +1,6 @@
 """Phase 2: get all that loading needs onto this machine, which is kernels that work and the files of the models."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,7 @@ from gears_engine.core.tuning import Tuning
 from gears_engine.models.model_files import ModelFiles
 from gears_engine.rewards import FetchedReward
 from gears_engine.startup import kernel_choice, preflight
+from gears_engine.startup.imports import overlapping_imports
 from gears_engine.startup.needs import Needs, check_own_files, fetch_model
 from gears_engine.startup.plan import Plan
 from gears_kernels.ops import LINEARS, Ops
@@ -22,15 +24,17 @@ class Fetched:
     reward: FetchedReward
 
 
-def fetch_all(plan: Plan) -> Fetched:
+def fetch_all(plan: Plan, hurried: bool = False) -> Fetched:
     """Whatever can fail without a large download comes first. A local MLLM fetches its own files when it starts."""
     spec = plan.spec
     choices = plan.choices
 
     spec.with_negative_prompt(plan.settings)  # This puts it in the cache, if it is the model's own.
-    with stage("kernel self-tests"):
-        geometry = plan.settings.geometry
-        ops, tuning = kernel_choice.choose_kernels(spec, plan.device, choices.speed, choices.tuning, geometry)
+    importing = overlapping_imports(spec) if hurried else nullcontext()
+    with importing, stage("kernel self-tests"):
+        ops, tuning = kernel_choice.choose_kernels(
+            spec, plan.device, choices.speed, choices.tuning, plan.settings.geometry, hurried
+        )
     own = check_own_files(
         spec, plan.settings, loras=choices.loras, transformer=choices.transformer, asked=choices.changes
     )

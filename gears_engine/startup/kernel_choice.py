@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from gears_engine.core.types import Geometry
 from gears_engine.models.spec import ModelSpec
 from gears_engine.startup import hardware
 from gears_engine.startup.int8_choice import int8_everywhere, int8_where_faster
+from gears_engine.startup.self_tests import select_with_remembered_tests
 from gears_kernels import attention
 from gears_kernels.kernel import Probe
 from gears_kernels.ops import Ops
@@ -21,11 +23,17 @@ log = logging.getLogger(__name__)
 
 
 def choose_kernels(
-    spec: ModelSpec, device: torch.device, speed: str, tuning: Tuning, geometry: Geometry | None = None
+    spec: ModelSpec,
+    device: torch.device,
+    speed: str,
+    tuning: Tuning,
+    geometry: Geometry | None = None,
+    hurried: bool = False,
 ) -> tuple[Ops, Tuning]:
     """The kernels that pass their self-test at the model's shapes, and `tuning` as far as it can be honoured.
 
     Those that have to be timed are timed for videos of `geometry`, which is by default the model's own.
+    If `hurried`, self-tests that have passed on this machine are not repeated.
     """
     if tuning.attention not in ("auto", *attention.BACKENDS):
         backends = ", ".join(attention.BACKENDS)
@@ -34,9 +42,11 @@ def choose_kernels(
     probe = Probe(device, hardware.default_dtype(device, spec), spec.heads, spec.head_dim)
     eight_bit = speed != "exact"
     unused_ops = spec.family.backbone_class().unused_ops
+    switches = [tuning.attention, tuning.fused_kernels, eight_bit, sorted(unused_ops)]
+    select_ops = partial(select, probe, tuning.attention, tuning.fused_kernels, eight_bit, unused_ops)
     try:
         with hardware.as_current(device):
-            ops = select(probe, tuning.attention, tuning.fused_kernels, eight_bit, unused_ops)
+            ops = select_with_remembered_tests(select_ops, probe, switches) if hurried else select_ops()
             if eight_bit and tuning.int8:
                 ops = int8_everywhere(ops, probe, unused_ops)
             elif eight_bit and tuning.int8 is None and tuning.fused_kernels:

@@ -38,8 +38,11 @@ def can_defer(reward: FetchedReward) -> bool:
     return isinstance(reward, FetchedVideoAlign)
 
 
-def reward_of(models: Models, plan: Plan, fetched: Fetched) -> Future[Reward]:
-    """The reward of `models` or, if that was left for later, one that is loading now."""
+def reward_of(models: Models, plan: Plan, fetched: Fetched, warm: Future[None]) -> Future[Reward]:
+    """The reward of `models` or, if that was left for later, one that loads once the device is `warm`.
+
+    The warm-up and the loading both need the interpreter, so side by side they gain nothing. Drafts hardly need it.
+    """
     if models.reward is not None:
         return background.finished(models.reward)
     device = plan.device
@@ -53,6 +56,10 @@ def reward_of(models: Models, plan: Plan, fetched: Fetched) -> Future[Reward]:
                 torch.cuda.current_stream(device).synchronize()
         return reward
 
+    def load_when_warm() -> Reward:
+        warm.result()
+        return load()
+
     if models.record["offloaded"]:  # There is no room for loading's own needs beside a search's.
         return background.finished(load())
-    return background.in_background(load, name="gears-reward")
+    return background.in_background(load_when_warm, name="gears-reward")

@@ -67,6 +67,7 @@ def open_session(choices: Choices, *, first_image: Picture | None = None, hurrie
     """It is warm for an item with `first_image`.
 
     If `hurried`, it may return while the reward and a local MLLM still load. The caller must then watch `ready`.
+    It also trusts earlier self-tests, and leaves most graphs to be captured at their first use.
     """
     with stage("planning"):
         plan = make_plan(choices)
@@ -79,7 +80,7 @@ def open_session(choices: Choices, *, first_image: Picture | None = None, hurrie
         if mllm:
             # It is a large model itself, so it waits until the others' files have passed their checks.
             with stage("kernels and files"):
-                fetched = fetch_all(plan)
+                fetched = fetch_all(plan, hurried)
             if hurried:
                 plan = overlap.with_room_for(mllm, plan, fetched.ops)
             loop, started = resources.enter_context(_search_loop(mllm))
@@ -90,17 +91,21 @@ def open_session(choices: Choices, *, first_image: Picture | None = None, hurrie
             loop, started = resources.enter_context(_search_loop(plan.diagnoser))
             wait_for(started)
             with stage("kernels and files"):
-                fetched = fetch_all(plan)
+                fetched = fetch_all(plan, hurried)
 
         defers_reward = hurried and overlap.can_defer(fetched.reward)
         with stage("loading the models"):
             models = load_models(plan, fetched, load_reward=not defers_reward)
         background.raise_if_failed([started])
-        reward = overlap.reward_of(models, plan, fetched)
+        warm: Future[None] = Future()
+        resources.callback(warm.cancel)  # If the warm-up fails, the reward is not loaded.
+        reward = overlap.reward_of(models, plan, fetched, warm)
 
         parts = _Parts(plan.spec, plan.settings, models, reward, plan.diagnoser, loop, still_loading=[started])
         size_is_given = choices.changes.get("size") is not None
-        return _warm_session(parts, resources, first_image=first_image, size_is_given=size_is_given, hurried=hurried)
+        session = _warm_session(parts, resources, first_image=first_image, size_is_given=size_is_given, hurried=hurried)
+        warm.set_result(None)
+        return session
 
 
 def open_session_on(models: Models, spec: ModelSpec, settings: Settings, diagnoser: Diagnoser | None) -> Session:
@@ -157,7 +162,7 @@ def _warm_session(
     spec = parts.spec
     models = parts.models
     full_settings = completed(spec, parts.settings)
-    executor = DeviceExecutor(models.backbone, parts.reward, parts.diagnoser, models.tuning)
+    executor = DeviceExecutor(models.backbone, parts.reward, parts.diagnoser, models.tuning, graphs_on_demand=hurried)
     resources.callback(executor.close)
 
     first_settings = full_settings

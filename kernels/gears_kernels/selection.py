@@ -30,7 +30,7 @@ from gears_kernels import (
 from gears_kernels._triton import INSTALLED
 from gears_kernels.kernel import Kernel, Probe
 from gears_kernels.ops import ATTENTION, LINEARS, Ops
-from gears_kernels.verification import KernelError, compile_together, first_line, verify
+from gears_kernels.verification import KernelError, compile_together, first_line, launch, verify
 
 PORTABLE = [
     residual_norm.KERNEL,
@@ -75,14 +75,16 @@ def select(
     fuse: bool = True,
     eight_bit: bool = False,
     unused: Collection[str] = (),
+    compare: bool = True,
 ) -> Ops:
     """The fastest operations that pass on `probe`'s device. A named attention back end that fails is an error.
 
     A GPU without an 8-bit kernel stays in 16 bits there. A CPU imitates the 8-bit arithmetic, which is slow.
     Operations that are `unused` keep their references, which saves compiling and testing them.
+    Without `compare` a kernel passes if it launches, which is for a choice that has passed before.
     """
     on_gpu = probe.device.type == "cuda"
-    choice = _Choice(probe, unused)
+    choice = _Choice(probe, unused, compare)
     backends = _attention_backends(attention_backend, on_gpu)
 
     if on_gpu and fuse:
@@ -118,7 +120,9 @@ class _Choice:
     Each operation starts as its torch reference, until a kernel that passes replaces it.
     """
 
-    def __init__(self, probe: Probe, unused: Collection[str]) -> None:
+    def __init__(self, probe: Probe, unused: Collection[str], compare: bool) -> None:
+        self._compare = compare
+        self._test = verify if compare else launch
         self._probe = probe
         self._unused = unused
         self.tries_fp8 = False
@@ -150,7 +154,8 @@ class _Choice:
         to_compile = [likely_attention] + [kernel for _, kernel in candidates]
         if self.tries_fp8:
             to_compile += [attention_8bit.KERNEL, fp8.KERNEL]
-        compile_together([(kernel, probe) for kernel in to_compile for probe in self._probes(kernel)])
+        cases = [(kernel, probe) for kernel in to_compile for probe in self._probes(kernel)]
+        compile_together(cases, with_references=self._compare)
 
         for label, kernel in candidates:
             has_kernel = self.chosen.get(kernel.name, "torch") != "torch"
@@ -174,7 +179,7 @@ class _Choice:
         for backend in backends:
             kernel = attention.kernel(backend)
             try:
-                verify(kernel, self._probe)
+                self._test(kernel, self._probe)
             except Exception as error:  # A library built for another torch can raise anything on import.
                 if backend == backends[-1]:
                     reason = first_line(error)
@@ -191,7 +196,7 @@ class _Choice:
             if not INSTALLED:
                 raise KernelError("Triton is not installed")
             for probe in self._probes(kernel):
-                verify(kernel, probe)
+                self._test(kernel, probe)
         except Exception as error:  # Also a missing C compiler, or a GPU that Triton cannot target.
             self._reject(f"{label} {kernel.name}", error)
             return False

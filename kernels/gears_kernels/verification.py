@@ -46,7 +46,12 @@ def verify(kernel: Kernel, probe: Probe) -> None:
     _compare(kernel, probe, arguments, replay, how="when replayed")
 
 
-def compile_together(candidates: list[tuple[Kernel, Probe]]) -> None:
+def launch(kernel: Kernel, probe: Probe) -> None:
+    """Raise if `kernel` cannot be built or does not suit the GPU. Its values are not looked at."""
+    kernel.fused(*kernel.example(replace(probe)))
+
+
+def compile_together(candidates: list[tuple[Kernel, Probe]], with_references: bool = True) -> None:
     """Compile, side by side, the first kernel of each operation that suits the GPU.
 
     This only saves time, so faults are left for `verify` to report.
@@ -62,8 +67,9 @@ def compile_together(candidates: list[tuple[Kernel, Probe]]) -> None:
                 kernel.fused(*arguments)
                 started[variant] = (kernel.reference, arguments)
         # Meanwhile, torch loads the libraries and kernels that the references need.
-        for reference, arguments in started.values():
-            reference(*_copy_as_fp32(arguments))
+        if with_references:
+            for reference, arguments in started.values():
+                reference(*_copy_as_fp32(arguments))
 
 
 def _compare(

@@ -223,7 +223,7 @@ def test_the_fp8_product_is_not_tried_where_it_can_stall_the_gpu(monkeypatch, ca
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(selection, "INSTALLED", True)
-    monkeypatch.setattr(selection, "compile_together", tried.extend)
+    monkeypatch.setattr(selection, "compile_together", lambda cases, **_: tried.extend(cases))
     monkeypatch.setattr(selection, "verify", lambda *call: tried.append(call))
     ops = select(on_gpu(), eight_bit=True)
     assert any(probe.fp8 for _, probe in tried) == ("linears" in ops.eight_bit) == is_tried

@@ -142,38 +142,39 @@ creating = create_context_in_background(None)
 import torch
 creating.join()
 flags, is_active = ctypes.c_uint(), ctypes.c_int()
-ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(is_active))
-assert is_active.value == 1
-assert torch.ones(3, device="cuda").sum().item() == 3
+status = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(is_active))
+assert torch.ones(3, device="cuda").sum().item() == 3  # First, since torch says why a GPU cannot be used.
+assert (status, is_active.value) == (0, 1), (status, is_active.value)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert child.returncode == 0, child.stderr
 
 
 @pytest.mark.gpu
-def test_loading_the_reward_beside_the_warm_up_breaks_no_graph_and_changes_no_video(tmp_path, monkeypatch):
+def test_loading_the_reward_beside_late_captures_breaks_no_graph_and_changes_no_video(tmp_path, monkeypatch, capsys):
     save_tiny_videoalign(tmp_path / "reward")
     command = ["generate", "a red circle", "--model=mini", "--frames=5", "--steps=8", "--population=2"]
     command += [f"--reward={tmp_path}/reward", f"--reward-template={tmp_path}/reward/template.txt"]
-    is_warm = threading.Event()
+    has_drafted = threading.Event()
     load = FetchedVideoAlign.load
-    warm_up = DeviceExecutor.warm_up
+    evaluate = DeviceExecutor.evaluate
 
-    def load_until_warm(*arguments, **keywords):
-        while not is_warm.is_set():
+    def load_until_drafted(*arguments, **keywords):
+        while not has_drafted.is_set():
             load(*arguments, **keywords)
         return load(*arguments, **keywords)
 
-    def warm_up_and_tell(*arguments):
-        try:
-            return warm_up(*arguments)
-        finally:
-            is_warm.set()
+    def tell_and_evaluate(*arguments, **keywords):
+        has_drafted.set()
+        return evaluate(*arguments, **keywords)
 
     with monkeypatch.context() as patch:
         patch.setattr(overlap, "can_defer", lambda reward: False)
+        patch.setattr(session, "DeviceExecutor", lambda *arguments, graphs_on_demand: DeviceExecutor(*arguments))
         assert main([*command, f"--out={tmp_path}/in-turn"]) == 0
-    monkeypatch.setattr(FetchedVideoAlign, "load", load_until_warm)
-    monkeypatch.setattr(DeviceExecutor, "warm_up", warm_up_and_tell)
+    monkeypatch.setattr(FetchedVideoAlign, "load", load_until_drafted)
+    monkeypatch.setattr(DeviceExecutor, "evaluate", tell_and_evaluate)
     assert main([*command, f"--out={tmp_path}/beside"]) == 0
+    assert "capture failed" not in capsys.readouterr().err
     assert read_manifest(tmp_path / "beside")["environments"][0]["tuning"]["graphs"]
     assert contents(tmp_path / "beside") == contents(tmp_path / "in-turn")

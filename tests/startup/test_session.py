@@ -23,7 +23,7 @@ def events(monkeypatch):
         events.append("load")
         raise LoadFailed
 
-    monkeypatch.setattr(session, "fetch_all", lambda plan: events.append("fetch"))
+    monkeypatch.setattr(session, "fetch_all", lambda *_: events.append("fetch"))
     monkeypatch.setattr(session, "load_models", load_models)
     return events
 
