@@ -10,7 +10,7 @@ from gears_engine.core.video import keyframes, read_video, to_jpeg
 from gears_engine.runs.kept import DamagedFileError, intact_file
 from gears_engine.runs.layout import Record
 from gears_engine.server.job import Search
-from gears_engine.server.refusals import Refusal, invalid
+from gears_engine.server.refusals import Refusal, damaged_file, invalid
 
 Variant = Literal["video", "thumbnail", "spritesheet", "input_reference"]
 
@@ -72,4 +72,4 @@ def _intact(folder: Path, record: Record, path: str) -> Path:
     try:
         return intact_file(folder, record, path)
     except DamagedFileError:
-        raise Refusal(410, "file_damaged", "this file has been removed or changed on the server's disk") from None
+        raise damaged_file() from None

@@ -27,7 +27,7 @@ from gears_engine.server.job import Job, Search, digest_of, item_of, new_record
 from gears_engine.server.job_files import JobFiles, new_job_id
 from gears_engine.server.metrics import Metrics
 from gears_engine.server.orders import Order
-from gears_engine.server.refusals import Refusal, too_busy
+from gears_engine.server.refusals import Refusal, damaged_file, too_busy
 from gears_engine.server.table import JobTable
 
 log = logging.getLogger(__name__)
@@ -123,6 +123,8 @@ class Jobs(Observer):
             return job.unsaved or self._files.read(job.id)
         except FileNotFoundError:
             raise no_such_job(job.id) from None
+        except InputError:
+            raise damaged_file() from None
 
     # Ending.
 

@@ -11,7 +11,7 @@ from gears_engine.core.items import Item
 from gears_engine.core.settings import Settings
 from gears_engine.core.types import Geometry
 from gears_engine.engine import Engine
-from gears_engine.search.planning import ends_within
+from gears_engine.search.planning import ends_within, planned_cost
 from gears_engine.search.sizes import sizes_of
 from gears_engine.server.bodies import Fields
 from gears_engine.server.fields import read_fields
@@ -54,7 +54,8 @@ class Orders:
         diagnoser = engine.executor.diagnoser
         self._has_mllm = diagnoser is not None and type(diagnoser) is not type(engine.spec.rule_diagnoser())
         # A request that only says again what the server does by default must pass.
-        self._max_nfe = max(limits.nfe, self._own_estimate.nfe, engine.settings.budget or 0)
+        own_nfe = 0 if self._own_estimate.is_open_ended else self._own_estimate.nfe
+        self._max_nfe = max(limits.nfe, own_nfe, engine.settings.budget or 0)
         self._plan = functools.lru_cache(_REMEMBERED_PLANS)(self._checked_plan)
 
     def read(self, fields: Fields) -> Order:
@@ -97,6 +98,8 @@ class Orders:
         # The whole plan of a huge search would take minutes to make, so one that stops early comes first.
         if not ends_within(settings, allowed_nfe):
             raise too_costly
+        if self._engine.executor.diagnoser is None and planned_cost(settings).mllm_calls:
+            raise invalid("this server was started without a diagnoser, so this search needs diagnosis=false")
         estimate = self._engine.estimate(**changes)
         if settings.keep_candidates or settings.budget is not None:  # A budget may choose any population.
             self._require_room_for(estimate.decodes, settings.geometry)

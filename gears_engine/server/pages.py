@@ -72,9 +72,12 @@ def _view(record: Record, video: Record) -> Record:
     def route(**query: str) -> str:
         return f"v1/videos/{record['id']}/content?{urlencode(query)}"
 
-    candidates = [
-        {**each, "video": route(candidate=each["id"]) if each["has_video"] else None} for each in video["candidates"]
-    ]
+    def with_route(candidate: Record) -> Record:
+        # The page fetches each route once, and a finalist's rough video is followed by a full one.
+        rough = {"rough": "1"} if candidate.get("is_preview") else {}
+        return {**candidate, "video": route(candidate=candidate["id"], **rough) if candidate["has_video"] else None}
+
+    candidates = [with_route(each) for each in video["candidates"]]
     shown = {**record["item"], **(record["result"] or {}), "method": video["method"], "candidates": candidates}
     shown["id"] = None
     shown["video"] = route(variant="video") if record["result"] else None

@@ -44,6 +44,10 @@ def too_busy(code: str, message: str) -> Refusal:
     return Refusal(429, code, message, headers={"Retry-After": "5"})
 
 
+def damaged_file() -> Refusal:
+    return Refusal(410, "file_damaged", "a file of this job has been removed or changed on the server's disk")
+
+
 def json_response(content: Any, *, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """Starlette's own fails on half a surrogate pair, which a message may quote from a request."""
     return Response(json.dumps(content) + "\n", status, headers, media_type="application/json")

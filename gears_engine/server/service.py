@@ -65,6 +65,7 @@ def serving(
         )
         config = uvicorn.Config(
             make_app(api, engine.settings, key),
+            http="h11",  # With httptools, which uvicorn prefers if it is installed, headers may be of any size.
             lifespan="off",
             ws="none",
             log_config=None,

@@ -134,6 +134,12 @@ def test_a_video_that_changed_on_the_disk_is_not_served(server):
     assert reply.status == 410
     assert str(server.folder) not in reply.body.decode()
 
+    other = server.make(method="base")
+    (server.folder / "jobs" / f"{job['id']}.json").write_text("{")
+    assert server.all_jobs() == [other]
+    server.delete(job["id"])
+    assert not video.exists()
+
 
 def test_the_metrics_count_each_kind_of_job(server, gate):
     completed = server.make()

@@ -1,6 +1,7 @@
 """What a request may say, how large it may be, and who may send it."""
 
 import base64
+import itertools
 import json
 import socket
 from contextlib import closing, suppress
@@ -11,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gears_engine.search import planning
+from gears_engine.search import METHODS, planning
 from gears_engine.server.fields import OWN_FIELDS, SYNONYMS, setting_options
 from gears_engine.server.limits import Limits
 from gears_engine.server.orders import Orders
 from gears_engine.server.refusals import Refusal
-from tests.support.served import PROMPT, WAIT, eventually, job_files, png, served
+from tests.support.served import PROMPT, WAIT, eventually, job_files, png, served, small_engine
 
 FORM = "multipart/form-data; boundary=cut"
 
@@ -142,6 +143,27 @@ def test_the_limits_lie_exactly_where_they_are_stated(engine):
     assert refusal(two_videos, keep_candidates=True) == refusal(two_videos, population=3) == "too_many_videos"
 
 
+def test_a_search_that_needs_a_missing_diagnoser_is_refused(engine, monkeypatch):
+    monkeypatch.setattr(engine.executor, "diagnoser", None)
+    orders = Orders(engine, Limits())
+    orders.read({"prompt": PROMPT, "diagnosis": False})
+    with pytest.raises(Refusal, match="diagnosis=false"):
+        orders.read({"prompt": PROMPT, "diagnosis": True})
+
+
+def test_the_servers_own_method_may_have_no_planned_end(tmp_path, monkeypatch):
+    async def until_it_scores(ctx):
+        for number in itertools.count():
+            draft = await ctx.draft(number)
+            if draft.scores.total:
+                return draft
+
+    monkeypatch.setitem(METHODS, "until", until_it_scores)
+    with small_engine(method="until", population=1) as engine, served(engine, tmp_path) as server:
+        assert server.make(keep_candidates=True)["status"] == "completed"
+        assert post(server, json.dumps({"prompt": PROMPT, "budget": 4001}))[0] == 400
+
+
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 40) | st.floats() | st.text(max_size=5),
     lambda values: st.lists(values, max_size=3) | st.dictionaries(st.just("image_url"), values),
@@ -215,6 +237,14 @@ def test_a_huge_upload_is_refused_before_it_has_arrived(engine, tmp_path):
         status, _ = post(server, iter([b" " * 600] * 3))  # Chunks state no length.
         assert status == 413
         assert post(server, json.dumps({"prompt": PROMPT}).ljust(1000))[0] == 200
+
+
+def test_headers_that_never_end_are_cut_off(shared_server):
+    address = urlsplit(shared_server.url)
+    with socket.create_connection((address.hostname, address.port), timeout=WAIT) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX-Long: " + b"a" * 70_000)
+        with suppress(ConnectionResetError):
+            assert connection.recv(12) == b"HTTP/1.1 400"
 
 
 def test_slow_uploads_hold_up_nobody_and_are_bounded(engine, tmp_path):
