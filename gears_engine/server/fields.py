@@ -137,7 +137,7 @@ def _is_too_long(value: Any) -> bool:
 def _item(given: Fields, spec: ModelSpec, max_pixels: int) -> Item:
     if "prompt" not in given:
         raise Refusal(400, "missing_required_parameter", "a request needs a prompt", param="prompt")
-    seed = given.get("seed")
+    seed: Any = given.get("seed")
     if isinstance(seed, str):
         with suppress(ValueError):  # The item then says what a seed must be.
             seed = int(seed)

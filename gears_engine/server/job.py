@@ -65,7 +65,7 @@ class Search:
     candidates: dict[str, Candidate] = field(default_factory=dict)
     videos: dict[str, bytes] = field(default_factory=dict)
     """Each candidate's MP4, if the job keeps them. The search itself holds their far larger frames."""
-    waiters: set[Callable[[], None]] = field(default_factory=set)
+    waiters: set[Callable[[], object]] = field(default_factory=set)
     """Each is called when the job ends."""
 
     @property
