@@ -34,9 +34,12 @@ _IMAGE_NAMES = {
     USUAL: "images image_path image_file img img_path first_frame input_image init_image start_image",
 }
 """Whether such a column is a field depends on the model, so it plays no part in finding a header."""
+_IMAGE_WORDS = ("image", "img", "photo", "picture", "frame", "filename")
 _DECORATION = re.compile(r"[\s_\ufeff-]|\((optional|required)\)")
 _LONGEST_NAME = 40
 _SLIP_SIMILARITY = 0.85
+_IMAGE_SLIP_SIMILARITY = 0.8
+"""Two swapped letters leave this much of so short a word."""
 _NOT_SLIPS = ("speed", "steed", "seeded", "promptid")
 
 
@@ -76,6 +79,14 @@ def image_rank(name: str) -> int | None:
         if _plain(name) in map(_plain, names.split()):
             return rank
     return None
+
+
+@lru_cache(maxsize=1024)
+def hints_at_an_image(name: str) -> bool:
+    """Such as `photo`, `image_url` or `imgae`."""
+    plain = _plain(name)
+    is_slip = difflib.get_close_matches(plain[:_LONGEST_NAME], [IMAGE], cutoff=_IMAGE_SLIP_SIMILARITY)
+    return bool(is_slip) or any(word in plain for word in _IMAGE_WORDS)
 
 
 def fields_among(names: Sequence[str]) -> set[str]:

@@ -1,6 +1,8 @@
 """The column that gives each row its first frame."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,11 +11,12 @@ from typing import NamedTuple
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.pictures import Picture
-from gears_engine.prompts.fields import EXACT, IMAGE, image_rank
+from gears_engine.prompts.fields import EXACT, IMAGE, hints_at_an_image, image_rank
 from gears_engine.prompts.rows import Row
 
 _MOST_DECODERS = 8
 """Each holds a few copies of a photo, which is some 200 MB."""
+_PICTURE_SUFFIX = re.compile(r"\.(jpe?g|png|webp|avif|tiff?|bmp|gif|ppm|hei[cf])\s*(\?|$)", re.IGNORECASE)
 
 
 def _fits_any_model(has_image: bool) -> None:
@@ -48,6 +51,8 @@ def take_image(row: Row, rules: ImageRules) -> NamedImage | None:
     if exact_names and rules.refuses_column:
         _refuse_column(exact_names[0], rules)
     has_own = bool(names) and rules.is_read
+    if rules.is_read and not has_own:
+        _refuse_image_under_another_name(row)
     rules.require_fit(has_own or rules.default is not None)
     if not has_own:
         return None
@@ -89,6 +94,16 @@ def _refuse_column(name: str, rules: ImageRules) -> None:
         raise InputError(f"{error}. To do without the images, rename the column {name!r}") from None
 
 
+def _refuse_image_under_another_name(row: Row) -> None:
+    """Otherwise a model whose image is optional would make every video from the text alone."""
+    for name, value in row.others.items():
+        if hints_at_an_image(name) and isinstance(value, str) and _PICTURE_SUFFIX.search(value):
+            raise InputError(
+                f"the column {name!r} seems to name an image. Call it {IMAGE!r} to start the video from that, "
+                "or give it a clearly different name, such as 'note'"
+            )
+
+
 def _path(text: str, prompt_file: str) -> Path:
     if "://" in text or text.startswith("data:"):
         raise InputError(f"an {IMAGE} must be a file on this machine, not a URL: {text[:80]}")
@@ -96,7 +111,17 @@ def _path(text: str, prompt_file: str) -> Path:
     is_stream = prompt_file == "-" or prompt_file.startswith("/dev/std") or not Path(prompt_file).is_file()
     folder = Path() if is_stream else Path(prompt_file).parent
     # A file that was written on Windows separates folders by backslashes.
-    return folder / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111  Path's own raises for an unknown user.
+    written = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111  Path's own raises for an unknown user.
+    return _as_on_disk(folder, written)
+
+
+def _as_on_disk(folder: Path, written: str) -> Path:
+    """An accent can be spelled in two ways that look alike, and names that come from macOS often have the rarer one."""
+    if not written.isascii():
+        for spelling in (written, unicodedata.normalize("NFC", written), unicodedata.normalize("NFD", written)):
+            if os.path.exists(folder / spelling):  # noqa: PTH110  Path's own raises for a name that is too long.
+                return folder / spelling
+    return folder / written
 
 
 def _open(image: NamedImage) -> Picture:

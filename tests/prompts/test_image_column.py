@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+import unicodedata
 
 import numpy as np
 import openpyxl
@@ -65,6 +66,26 @@ def test_other_names_absolute_paths_and_backslashes_serve(folder):
         {"prompt": "b", "first_frame": f" {folder}/photos/blue.png"},
     ]
     assert [item.image for item in read_items(save_rows(folder / "p.json", rows), 1)] == [RED, BLUE]
+
+
+@pytest.mark.parametrize(("on_disk", "written"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_an_accent_finds_its_file_in_either_spelling(folder, on_disk, written):
+    RED.pil().save(folder / unicodedata.normalize(on_disk, "café.png"))
+    rows = [{"prompt": "a", "image": unicodedata.normalize(written, "café.png")}]
+    assert read_items(save_rows(folder / "p.csv", rows), 1)[0].image == RED
+
+
+@pytest.mark.parametrize("name", ["imgae", "Photo", "image_name", "image_url", "file_name", "start frame"])
+def test_images_in_a_column_of_a_similar_name_are_never_silently_left_out(folder, name):
+    def read(cells, **rules):
+        file = save_rows(folder / "p.csv", [{"prompt": "a cat", **cells}])
+        return read_items(file, 1, images=ImageRules(**rules))[0]
+
+    with pytest.raises(InputError, match=f"line 2: the column '{name}' seems to name an image"):
+        read({name: "photos/red.PNG"})
+    assert read({name: "photos/red.png"}, is_read=False).columns == {name: "photos/red.png"}
+    assert read({name: "photos/red.png", "image": "photos/blue.png"}).image == BLUE
+    assert read({name: "clip.mp4", "note": "photos/red.png"}).image is None
 
 
 def test_a_data_sets_embedded_pictures_are_read_only_for_a_model_that_takes_them(folder):
