@@ -69,6 +69,13 @@ def test_items_of_one_prompt_and_seed_are_told_apart_by_their_ids_and_one_prompt
     assert "at least two prompts" in figures["notes"][0]
 
 
+def test_code_that_was_edited_between_two_runs_is_named_as_a_difference(capsys):
+    for name, code in (("before", "1"), ("again", "1"), ("after", "2")):
+        make(name, PLAIN, sources={"method": Source("mine.py:climb", fingerprint=code)})
+    assert compared(capsys, "before", "again")["notes"] == []
+    assert compared(capsys, "before", "after")["notes"] == ["The runs differ in the code of mine.py:climb."]
+
+
 def test_a_run_of_an_earlier_release_gets_its_flops_from_its_passes(capsys):
     make("new", {("a", 1): 1})
     make("old", {("a", 1): 2})

@@ -29,9 +29,10 @@ def result(item, candidates, method="best-of-n", nfe=100):
     return replace(found, flops=1e9 * nfe, device_seconds=0.5)
 
 
-def write_run(folder, results, reward=None, environment=None, **settings):
+def write_run(folder, results, reward=None, environment=None, sources=None, **settings):
     settings = {"model": "mini", "size": [32, 32], "frames": 5, **settings}
-    with RunFolder(folder, Identity(settings, {"reward": reward or Source("mini")})) as writer:
+    sources = {"reward": reward or Source("mini"), **(sources or {})}
+    with RunFolder(folder, Identity(settings, sources)) as writer:
         writer.begin(environment or {})
         for each in results:
             writer.keep_image(each.item)

@@ -1,6 +1,7 @@
 """The figures of a comparison, as JSON values."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from gears_engine.runs.compare.pairing import Run
 from gears_engine.runs.compare.same_reward import is_same_score, reward_change
 from gears_engine.runs.kept import flat_scores
 from gears_engine.runs.layout import Record
+from gears_engine.runs.manifest import identity_of
 
 _COSTS = ("nfe", "flops", "decodes", "mllm_calls", "seconds", "device_seconds")
 _SHAPE_SETTINGS = ("size", "frames", "fps")
@@ -124,7 +126,20 @@ def _notes(runs: Sequence[Run], differing: Sequence[str], prompt_count: int) -> 
     shapes = [name for name in _SHAPE_SETTINGS if name in differing]
     if shapes:
         notes.append(f"The videos differ in {' and '.join(shapes)}, which can move a reward's scores by itself.")
+    for part, contents in (("model", "weights"), ("method", "code")):
+        for name in _names_with_several_contents(runs, part):
+            notes.append(f"The runs differ in the {contents} of {name}.")
     devices = {environment.get("device") for run in runs for environment in run.manifest["environments"]}
     if len(devices) > 1:
         notes.append("The runs were made on different devices, so their seconds say little about the methods.")
     return notes
+
+
+def _names_with_several_contents(runs: Sequence[Run], part: str) -> list[str]:
+    """The settings show no difference where a file was edited between two runs."""
+    fingerprints = defaultdict(set)
+    for run in runs:
+        source = identity_of(run.manifest).source(part)
+        if source.name and source.fingerprint:
+            fingerprints[source.name].add(source.fingerprint)
+    return [name for name, its_fingerprints in fingerprints.items() if len(its_fingerprints) > 1]
