@@ -128,7 +128,7 @@ def test_quality_compares_rows_on_matched_seeds(bench, tmp_path):
 def test_quality_rows_can_differ_in_tier(bench):
     rows = ["--row", "turbo", "speed=turbo", "--row", "exact", "--row", "more", "speed=turbo", "skip-steps=0"]
     small = ["--model", "mini", "--size", "32x32", "--method", "base", "--steps", "10", "--searches", "2"]
-    table = bench("quality", *small, *rows)["quality"]
+    table = bench("quality", *small, "--no-progressive", *rows)["quality"]
     assert {name: row["nfe"] for name, row in table.items()} == {"turbo": 10, "exact": 20, "more": 15}
 
 
