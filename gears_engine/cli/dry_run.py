@@ -71,7 +71,7 @@ def _forecast(request: Request) -> _Forecast:
     shard = request.shard
     own_items = [item for item in request.items if shard.total == 1 or shard.owns(item_name(item))]
     items = own_items
-    if request.manifest:
+    if request.arguments.out:
         items = outlook.unfinished(request.arguments.out, request.manifest, request.identity(), own_items, shard)
 
     counts = request.count_by_settings(items)

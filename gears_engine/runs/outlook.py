@@ -23,9 +23,13 @@ _LATENT_SIDES_PER_TOKEN = 2
 _FP32_BYTES = 4
 
 
-def unfinished(folder: Path, manifest: Record, identity: Identity, items: list[Item], shard: Shard) -> list[Item]:
+def unfinished(
+    folder: Path, manifest: Record | None, identity: Identity, items: list[Item], shard: Shard
+) -> list[Item]:
     """Those of a shard's `items` that the command would make. If it would be refused, so is this."""
     refuse_foreign_folder(folder)
+    if manifest is None:
+        return items
     outcomes = {name_of(record): Outcome.of(record) for record in results.every_record(folder)}
     admitted = admit_alone(folder, manifest, identity, outcomes.values())
 

@@ -45,6 +45,18 @@ def test_a_dry_run_leaves_out_what_is_done_and_changes_nothing(world, printed, c
     assert world.searched == prompts[1:]
 
 
+def test_a_dry_run_into_a_new_folder_is_refused_where_the_real_command_would_be(world):
+    for flag in ("--lora=missing.safetensors", "--reward=missing.py:score"):
+        assert world.generate("a", flag, "--dry-run") == 2
+        assert "missing" in world.messages
+    assert world.generate("a", "--dry-run") == 0
+    assert not world.out.exists()
+
+    world.out.mkdir()
+    (world.out / "report.html").write_text("the user's own")
+    assert world.generate("a", "--dry-run") == 2
+
+
 def test_hours_follow_from_the_pace_that_this_device_showed(world, printed):
     flags = ["a", "b", "c", "--dry-run", "--device=cpu"]
     spec = describe(str(world.model))
