@@ -17,7 +17,7 @@ from gears_engine.weights import layouts, text_encoder
 from gears_engine.weights.experts import TRANSFORMER_PARTS, require_own_files
 from gears_engine.weights.fp8_scales import with_scales
 from gears_engine.weights.hub import fetch
-from gears_engine.weights.identities import LoraChoice, lora_choices
+from gears_engine.weights.identities import LoraChoice
 from gears_engine.weights.loading import Loader, loading_threads, without_weights
 from gears_engine.weights.lora import Lora, merged, read_lora
 from gears_engine.weights.memory import Plan
@@ -74,11 +74,6 @@ def precision_of(part: str, module: Any, dtype: torch.dtype) -> tuple[torch.dtyp
     if part == "text_encoder" and dtype != torch.float16:
         return dtype, []
     return dtype, list(module._keep_in_fp32_modules or ())
-
-
-def read_loras(spec: StoredModel, entries: Sequence[str]) -> list[Lora]:
-    """Read and check each `[EXPERT:]FILE[:SCALE]`. Of the model this needs only the configs."""
-    return read_lora_choices(spec, lora_choices(spec, entries))
 
 
 def read_lora_choices(spec: StoredModel, choices: Sequence[LoraChoice]) -> list[Lora]:

@@ -13,6 +13,7 @@ from gears_engine.core.bad_downloads import bad_download
 from gears_engine.models.catalog import describe
 from gears_engine.weights import checkpoint
 from gears_engine.weights.tokenizer import load_tokenizer
+from tests.support.loras import read_loras
 from tests.support.wan import save_tiny_wan
 from tests.support.wan_original import save_original
 
@@ -57,7 +58,7 @@ def test_a_lora_its_config_and_a_transformer_file_are_named(tiny_wan, tmp_path):
     save_file(pair, lora)
     config.write_text(json.dumps({"r": 2, "lora_alpha": 8}))
     for file in (lora, config):
-        assert_each_fault_is_named(file, lambda: checkpoint.read_loras(spec, [lora]))
+        assert_each_fault_is_named(file, lambda: read_loras(spec, [lora]))
 
     tune = shutil.copy(tiny_wan / "transformer/diffusion_pytorch_model.safetensors", tmp_path / "tune.safetensors")
     assert_each_fault_is_named(tune, lambda: checkpoint.check_fine_tune(spec, "transformer", tune))

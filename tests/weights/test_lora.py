@@ -15,9 +15,10 @@ from gears_engine.startup.choices import checked_choices
 from gears_engine.startup.fetch import fetch_all
 from gears_engine.startup.load import load_models
 from gears_engine.startup.plan import make_plan
-from gears_engine.weights.checkpoint import load_modules, read_loras
+from gears_engine.weights.checkpoint import load_modules
 from gears_engine.weights.lora import parse_entry
 from tests.support.cogvideox import save_tiny_cogvideox
+from tests.support.loras import read_loras
 from tests.support.wan import SETTINGS, save_tiny_wan
 from tests.support.wan_original import renamed
 

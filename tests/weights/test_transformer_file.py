@@ -12,9 +12,10 @@ from gears_engine import CheckpointError, InputError
 from gears_engine.models.catalog import describe
 from gears_engine.startup.needs import check_own_files
 from gears_engine.weights import file_hash, large_files
-from gears_engine.weights.checkpoint import load_modules, read_loras, read_part
+from gears_engine.weights.checkpoint import load_modules, read_part
 from gears_engine.weights.stored_model import file_patterns
 from tests.support.cogvideox import save_tiny_cogvideox
+from tests.support.loras import read_loras
 from tests.support.wan import save_tiny_wan
 from tests.support.wan_original import renamed, save_original
 
