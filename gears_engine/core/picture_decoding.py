@@ -2,12 +2,13 @@
 
 import io
 import reprlib
+import struct
 import threading
 import warnings
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from gears_engine.core.errors import InputError, first_line
 
@@ -15,6 +16,16 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 """Pillow knows more, but for some of those it starts other programs."""
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
 _BACKGROUND = "white"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation."""
 _CHANGING_WARNINGS = threading.Lock()
 
 
@@ -95,7 +106,7 @@ def _from_array(value: Any) -> Image.Image:
 
 
 def _as_shown(image: Image.Image, label: str) -> Image.Image:
-    upright = ImageOps.exif_transpose(image)
+    upright = _upright(image)
     profile = upright.info.get("icc_profile")
     if upright.mode.startswith(("I", "F")):
         upright = _narrowed(upright, label)
@@ -109,6 +120,16 @@ def _as_shown(image: Image.Image, label: str) -> Image.Image:
     shown = Image.new("RGB", upright.size, _BACKGROUND)
     shown.paste(_in_srgb(upright, profile), mask=opacity)
     return shown
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the other tags back, which fails on odd ones that cameras store."""
+    image.load()  # This turns a TIFF, and drops its orientation.
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):  # Viewers pass over metadata that they cannot read.
+        return image
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 
 def _narrowed(grey: Image.Image, label: str) -> Image.Image:

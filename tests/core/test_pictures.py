@@ -60,6 +60,14 @@ AS_A_CAMERA_STORES_IT = {
 }
 
 
+def test_odd_metadata_neither_refuses_a_photo_nor_loses_its_rotation():
+    orientation = struct.pack("<HHII", ORIENTATION, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert np.array_equal(shown(saved(AS_A_CAMERA_STORES_IT[6], exif=exif)), SCENE)
+    assert np.array_equal(shown(saved(SCENE, exif=b"no EXIF at all")), SCENE)
+
+
 @pytest.mark.parametrize("orientation", AS_A_CAMERA_STORES_IT)
 def test_a_photo_is_turned_upright(orientation):
     exif = Image.Exif()
