@@ -21,6 +21,7 @@ from gears_engine.runs.images import image_paths
 from gears_engine.runs.layout import CANDIDATES, LATENT_PATH, LATENTS, VIDEOS, Record, item_name
 
 _RECORD_ENTRY = "record.json"
+_LONGEST_STEM = 100
 _ITEM_FILE = re.compile(rf"({VIDEOS}|{CANDIDATES}/[\w-]+)/[\w.-]+\.mp4|{LATENT_PATH}")
 
 
@@ -56,14 +57,14 @@ def pack(result: Result) -> Packed:
     record = {**result.as_dict(), **item_record(result.item), "video": f"{VIDEOS}/{name}.mp4"}
     videos = {record["video"]: result.video}
     latents = {}
-    for candidate, candidate_record in zip(result.candidates, record["candidates"], strict=True):
-        safe_id = re.sub(r"[^\w.-]", "_", candidate.id, flags=re.ASCII)
+    stems = _file_stems([candidate.id for candidate in result.candidates])
+    for candidate, candidate_record, stem in zip(result.candidates, record["candidates"], stems, strict=True):
         candidate_record["video"] = None
         if candidate.video is not None:
-            candidate_record["video"] = f"{CANDIDATES}/{name}/{safe_id}.mp4"
+            candidate_record["video"] = f"{CANDIDATES}/{name}/{stem}.mp4"
             videos[candidate_record["video"]] = candidate.video
         if candidate.latent is not None:
-            candidate_record["latent"] = f"{LATENTS}/{name}/{safe_id}.safetensors"
+            candidate_record["latent"] = f"{LATENTS}/{name}/{stem}.safetensors"
             latents[candidate_record["latent"]] = candidate.latent
 
     files = _encoded_videos(videos, result.fps) | _encoded_latents(latents)
@@ -76,6 +77,17 @@ def item_record(item: Item) -> Record:
     if item.image is not None:
         record["image"] |= image_paths(item.image)
     return record
+
+
+def _file_stems(candidate_ids: list[str]) -> list[str]:
+    """A user's method may choose any ids, and no two candidates may share a file."""
+    stems: dict[str, str] = {}  # By their lower case, which is all that some disks tell apart.
+    for candidate_id in candidate_ids:
+        stem = re.sub(r"[^\w.-]", "_", candidate_id, flags=re.ASCII)[:_LONGEST_STEM]
+        while stem.lower() in stems:
+            stem += f"-{len(stems)}"
+        stems[stem.lower()] = stem
+    return list(stems.values())
 
 
 def _encoded_videos(videos: dict[str, Frames], fps: float) -> dict[str, bytes]:

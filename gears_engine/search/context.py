@@ -341,7 +341,7 @@ class Context:
         if clean.is_small:
             raise SearchError(f"{clean.name} is still at half size; score what rollout or look_ahead makes of it")
         candidate = Candidate(
-            id=name or clean.name,
+            id=self._judge.new_id(name or clean.name),
             parent=parent.candidate.id if parent else None,
             round=round,
             prompt=clean.prompt,

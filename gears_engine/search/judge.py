@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
@@ -40,6 +41,13 @@ class Judge:
     _last_choice: list[Sample] = field(default_factory=list)
     """The finalists of the latest call of `best`, which ranked them by `_last_fitness`."""
     _last_fitness: Fitness = total
+    _uses_of_names: Counter[str] = field(default_factory=Counter)
+
+    def new_id(self, name: str) -> str:
+        """A user's method may score two videos under one name, but records and files go by the id."""
+        self._uses_of_names[name] += 1
+        uses = self._uses_of_names[name]
+        return name if uses == 1 else self.new_id(f"{name} ({uses})")
 
     async def score(self, clean: Latent, candidate: Candidate) -> Sample:
         """Fill in `candidate`, and record it."""

@@ -36,6 +36,17 @@ def names(rows):
     return [(row["chosen_candidate"], row["rejected_candidate"]) for row in rows]
 
 
+def test_candidates_whose_ids_suit_no_file_keep_videos_of_their_own(tmp_path, export):
+    ids = ["修", "改", "_-2", "a b", "a/b", "x" * 300, "x" * 301]
+    candidates = [candidate(name, 20.0 - 2 * number) for number, name in enumerate(ids)]
+    write_run(tmp_path / "run", [result(Item("a cat"), candidates)])
+    rows = export("--all-pairs")
+    assert len(rows) == 21
+    for row in rows:
+        frames, _ = read_video(tmp_path / "pairs" / row["chosen_file_name"])
+        assert frames.mean() == pytest.approx(10 * row["chosen_score"], abs=3)
+
+
 def open_dataset(tmp_path, *source, **options):
     splits = datasets.load_dataset(*source, cache_dir=str(tmp_path / "datasets"), **options)
     assert list(splits) == ["train"]

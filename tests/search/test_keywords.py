@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from gears_engine import InputError, Settings
-from gears_engine.search import settings_read
+from gears_engine.search import METHODS, settings_read
 from gears_engine.search.planning import fitted, planned_cost
 from tests.support.scripted import Scripted, search
 
@@ -171,3 +171,16 @@ def test_one_methods_setting_does_not_reach_another(file):
 def test_bad_methods_and_values_are_refused_by_name(file, name, changes, message):
     with pytest.raises(InputError, match=message):
         planned_cost(Settings(method=f"{file}:{name}" if name else "gears", **changes))
+
+
+def test_videos_that_a_method_scores_under_one_name_get_ids_of_their_own(monkeypatch):
+    async def polish_again(ctx):
+        best = await ctx.draft(0)
+        for name in ("polished", "polished (2)", "polished", "polished"):
+            best = await ctx.score(await ctx.rollout(ctx.renoise(best.latent, 0.5, name)), parent=best)
+        return best
+
+    monkeypatch.setitem(METHODS, "again", polish_again)
+    ctx, winner = search(Scripted(), method="again")
+    assert len({candidate.id for candidate in ctx.candidates}) == 5
+    assert winner.candidate.id == "polished (3)"
