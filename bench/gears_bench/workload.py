@@ -18,6 +18,7 @@ from gears_bench.random_weights import random_picture
 from gears_bench.scripted_text import NEGATIVE_PROMPT, WORDS, ScriptedDiagnoser
 from gears_engine import Engine, Item, Reward, Tuning, mini
 from gears_engine.cli.options import settings_from
+from gears_engine.core.pictures import Picture
 from gears_engine.core.settings import at_speed
 from gears_engine.models.catalog import describe
 from gears_engine.models.spec import ModelSpec
@@ -119,7 +120,7 @@ class Workload:
         """No two prompts of a published model are alike, so each is encoded. Each has at least `words`."""
         prompts = self.spec.sample_prompts() or _PROMPTS
         needs_image = has_image or self.spec.takes_image == "required"
-        image = random_picture(self.settings.size) if needs_image else None
+        image = Picture.of(random_picture(self.settings.size)) if needs_image else None
         items = []
         for number in range(count):
             own_words = prompts[number % len(prompts)].split()

@@ -38,7 +38,7 @@ class _Middle:
         self._conv_in = CausalConv(decoder.conv_in, dtype, ops)
         before, after = decoder.mid_block.resnets
         (attention,) = decoder.mid_block.attentions
-        self._layers = [
+        self._layers: list[DecoderLayer] = [
             *_block_layers([before], dtype, ops),
             FrameAttention(attention, dtype, ops),
             *_block_layers([after], dtype, ops),

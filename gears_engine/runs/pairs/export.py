@@ -35,6 +35,11 @@ class Exported:
     filtered_out: int = 0
     damaged: int = 0
 
+    def note_damage(self, error: DamagedFileError) -> None:
+        self.damaged += 1
+        if self.damaged <= _DAMAGED_ITEMS_NAMED:
+            log.warning("Leaving out an item: %s", error)
+
 
 def export_pairs(run: Path, destination: Path, rule: PairRule) -> Exported:
     """The run is not changed. `destination` must be new or empty, and after a failure is left so."""
@@ -73,38 +78,38 @@ def _export(run: Path, destination: Path, rule: PairRule) -> Exported:
             pairs = rule.pairs(rivals)
             if len(rivals) < 2:
                 exported.without_rivals += 1
-            elif not pairs:
+                continue
+            if not pairs:
                 exported.filtered_out += 1
-            else:
-                _add_item(run, record, pairs, rule, destination, table, exported)
+                continue
+
+            try:
+                new_paths = _copy_files(run, record, pairs, destination, number=exported.items)
+            except DamagedFileError as error:
+                exported.note_damage(error)
+                continue
+            for pair in pairs:
+                table.add(_fields(record, pair, rule, new_paths), record["columns"])
+            exported.items += 1
+            exported.pairs += len(pairs)
+
         if not table.rows:
             raise InputError(_why_none(run, rule, exported, list(score_names)))
         table.write(destination / METADATA)
     return exported
 
 
-def _add_item(
-    run: Path, record: Record, pairs: list[Pair], rule: PairRule, destination: Path, table: Table, exported: Exported
-) -> None:
-    new_paths = _new_paths(record, pairs, number=exported.items)
-    try:
-        sources = {path: intact_file(run, record, path) for path in new_paths}
-        if record["image"]:
-            _write_image(run, record, destination)
-    except DamagedFileError as error:
-        exported.damaged += 1
-        if exported.damaged <= _DAMAGED_ITEMS_NAMED:
-            log.warning("Leaving out an item: %s", error)
-        return
-
+def _copy_files(run: Path, record: Record, pairs: list[Pair], destination: Path, *, number: int) -> dict[str, str]:
+    """Returns their new paths. If one of the item's files is damaged, none is copied."""
+    new_paths = _new_paths(record, pairs, number)
+    sources = {path: intact_file(run, record, path) for path in new_paths}
+    if record["image"]:
+        _write_image(run, record, destination)
     for path, source in sources.items():
         target = destination / new_paths[path]
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, target)
-    for pair in pairs:
-        table.add(_fields(record, pair, rule, new_paths), record["columns"])
-    exported.items += 1
-    exported.pairs += len(pairs)
+    return new_paths
 
 
 def _new_paths(record: Record, pairs: list[Pair], number: int) -> dict[str, str]:
