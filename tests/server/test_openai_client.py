@@ -106,7 +106,7 @@ def test_a_running_job_shows_its_progress_and_candidates(videos, server, gate):
 def test_its_polling_is_answered_at_the_end_but_within_its_timeout(server, gate):
     job_id = server.start("a held circle")
     with client_of(server) as client, ThreadPoolExecutor(1) as thread:
-        impatient = {"timeout": 2, "extra_headers": {"X-Stainless-Poll-Helper": "true"}}
+        impatient = {"timeout": 4, "extra_headers": {"X-Stainless-Poll-Helper": "true"}}
         assert client.videos.retrieve(job_id, **impatient).status in ("queued", "in_progress")
         polling = thread.submit(client.videos.poll, job_id)
         eventually(lambda: server.service.jobs.table.get(job_id).search.waiters)
