@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.datastructures import FormData
 from starlette.requests import ClientDisconnect, Request
@@ -68,6 +69,8 @@ class Bodies:
         except TimeoutError:
             message = f"a request must arrive within {seconds:g} seconds"
             raise Refusal(408, "request_timeout", message, headers={"Connection": "close"}) from None
+        except FormParserError as error:  # Only newer releases of Starlette catch it themselves.
+            raise invalid(f"the body is not a multipart form: {error}") from None
         except ClientDisconnect:
             raise invalid("the connection ended before the request did") from None
 
