@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import hashlib
 import json
 import subprocess
@@ -66,6 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     if spec.is_named and spec.defaults.timesteps:
         raise InputError("name the model that this one is distilled from, and give its --timesteps")
     flags += save_checkpoints(arguments.folder, spec, device, local_mllm=arguments.local_mllm, fp32=arguments.fp32)
+    _release_gpu_memory()
     ballast = _fill_all_but(arguments.cap, device) if arguments.cap else None
 
     with tempfile.TemporaryDirectory() as folder:
@@ -99,11 +101,18 @@ def run(arguments: argparse.Namespace) -> None:
     output.show({"setup": setup, **figures}, arguments)
 
 
+def _release_gpu_memory() -> None:
+    """What writing the checkpoints has left behind would be missing from the command's memory plan."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def _fill_all_but(cap_gib: float, device: torch.device) -> torch.Tensor:
     """While the tensor lives, another process finds the GPU as small as the cap and its own context."""
     import torch
 
-    torch.cuda.empty_cache()
     excess_bytes = _free_bytes(device) - (cap_gib + _CONTEXT_GIB) * _GIB
     return torch.empty(max(0, int(excess_bytes)), dtype=torch.uint8, device=device)
 
