@@ -79,7 +79,7 @@ def test_an_item_refuses_a_field_of_the_wrong_type_by_name(options):
     ],
 )
 def test_loras_may_be_none_one_or_several(monkeypatch, lora, entries):
-    def stop(plan):
+    def stop(plan, hurried):
         assert plan.choices.loras == entries
         raise Loading
 

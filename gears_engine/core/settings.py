@@ -232,7 +232,8 @@ class Settings:
         """A copy with `changes`, of which those that are None are left out."""
         _refuse_unknown(changes)
         given = {name: value for name, value in changes.items() if value is not None}
-        if given.get("method", self.method) != self.method:
+        method = _choice_of_method().checked(given.get("method", self.method))
+        if method != self.method:
             given.setdefault("set", None)  # Those values were the other method's.
         elif self.set and "set" in given:
             given["set"] = dict(self.set) | dict(_checked("set", given["set"]))

@@ -201,6 +201,10 @@ class ModelSpec:
     def networks(self) -> Networks:
         return self.family.networks
 
+    def answers_to(self, name: object) -> bool:
+        """Whether a request that names a model means this one."""
+        return name == self.name
+
     def settings(self, start: Settings | None = None, /, **changes: Any) -> Settings:
         """The model's defaults, or `start`, with `changes`. A size that the model cannot make is refused."""
         settings = (start or self.defaults).changed(**changes)

@@ -22,6 +22,7 @@ __all__ = [
     "FetchedReward",
     "RewardChoice",
     "RewardSource",
+    "built_in_recorded_as",
     "check_choice",
     "identity_on_disk",
     "needs_no_optional_library",
@@ -65,6 +66,11 @@ def check_choice(reward: RewardChoice | None) -> None:
 def recorded_name(reward: RewardChoice | None) -> str | None:
     """What a run's settings call this choice."""
     return None if reward is None else resolve_reward(reward).name
+
+
+def built_in_recorded_as(name: str | None) -> str | None:
+    """The name of the reward that a run's sources call `name`, or None if it is not built in."""
+    return {"the default": "videoalign", "mini": "mini", "siglip": "siglip"}.get(name or "")
 
 
 def identity_on_disk(reward: RewardChoice | None) -> Identity:

@@ -332,8 +332,8 @@ def test_only_a_failure_of_the_device_is_a_fault(open_engine, monkeypatch):
 def test_drafts_run_while_the_reward_still_loads(open_engine, monkeypatch, steps):
     loading = Future()
 
-    def with_a_late_reward(backbone, reward, *others):
-        return DeviceExecutor(backbone, loading, *others)
+    def with_a_late_reward(backbone, reward, *others, **options):
+        return DeviceExecutor(backbone, loading, *others, **options)
 
     monkeypatch.setattr(session, "DeviceExecutor", with_a_late_reward)
     engine = open_engine(method="best-of-n", population=3, **SMALL)

@@ -186,6 +186,7 @@ def test_turbo_sets_the_switches_that_are_left_open(capfd, flags, nfe):
 
 def test_a_run_records_its_switches_and_refuses_others(tmp_path, capfd):
     command = ["generate", "a red circle", "--model=mini", "--method=base", "--frames=5", f"--out={tmp_path}"]
+    command.append("--no-progressive")
     assert main([*command, "--speed=turbo"]) == 0
     settings = json.loads((tmp_path / "run.json").read_text())["settings"]
     assert {name: settings[name] for name in SKIPS} == SKIPS

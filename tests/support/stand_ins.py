@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 import gears_bench.cli
@@ -95,6 +96,8 @@ class Programs:
                 write_mp4(np.zeros((5, 32, 32, 3), np.uint8), Path(video), 8)
         for entry in getattr(parsed, "transformer", ()):
             shutil.copy(next(Path(MINI.source, "transformer").glob("*.safetensors")), split_prefix(entry)[1])
+        if getattr(parsed, "image", None):
+            Image.new("RGB", (48, 32), "red").save(parsed.image)
         prompts = getattr(parsed, "prompts", None)
         if prompts not in (None, "-") and not Path(prompts).exists():
             stand_in = Path(prompts) if Path(prompts).suffix in _PROMPT_FILES else Path("prompts.txt")

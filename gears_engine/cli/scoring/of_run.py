@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from gears_engine import rewards
 from gears_engine.cli.scoring import flags
 from gears_engine.cli.scoring.table import print_scores
 from gears_engine.cli.shell import FAILED, say
@@ -15,9 +16,6 @@ from gears_engine.runs.kept import DamagedFileError, flat_scores
 from gears_engine.runs.layout import Record
 from gears_engine.runs.manifest import identity_of, read_manifest
 from gears_engine.runs.results import read_results
-
-_BUILT_IN = {"the default": "videoalign", "mini": "mini", "siglip": "siglip"}
-"""By what a run records. Any other reward must be named again, since a folder may come from someone else."""
 
 
 def score_run(folder: Path, arguments: argparse.Namespace) -> int:
@@ -70,10 +68,12 @@ def score_run(folder: Path, arguments: argparse.Namespace) -> int:
 
 
 def _own_reward(manifest: Record) -> str:
+    """Only a built-in one is loaded, since a folder may come from someone else."""
     name = identity_of(manifest).source("reward").name
-    if name not in _BUILT_IN:
+    built_in = rewards.built_in_recorded_as(name)
+    if built_in is None:
         raise InputError(f"name a reward with --reward; the run's own, {name}, is never loaded on the folder's word")
-    return _BUILT_IN[name]
+    return built_in
 
 
 def _item(record: Record, rescored: dict[str, Record | None]) -> Record:
