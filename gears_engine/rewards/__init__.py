@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gears_engine.core.errors import InputError
 from gears_engine.core.plugins import is_reference
+from gears_engine.models.videoalign_release import DEFAULT_SOURCE
 from gears_engine.rewards.checkpoint import CheckpointSource, holds_videoalign
 from gears_engine.rewards.choice import OneReward, RewardChoice, weighted_rewards
 from gears_engine.rewards.clip import SIGLIP, ClipSource
@@ -70,7 +71,8 @@ def recorded_name(reward: RewardChoice | None) -> str | None:
 
 def built_in_recorded_as(name: str | None) -> str | None:
     """The name of the reward that a run's sources call `name`, or None if it is not built in."""
-    return {"the default": "videoalign", "mini": "mini", "siglip": "siglip"}.get(name or "")
+    built_in = {"the default": "videoalign", DEFAULT_SOURCE: "videoalign", "mini": "mini", "siglip": "siglip"}
+    return built_in.get(name or "")
 
 
 def identity_on_disk(reward: RewardChoice | None) -> Identity:

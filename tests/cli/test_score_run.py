@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gears_engine import rewards
 from gears_engine.cli import main
 from gears_engine.runs.results import read_results
 from tests.support.made_up_runs import snapshot
@@ -75,6 +76,11 @@ def test_without_latents_it_reads_the_mp4s_says_so_and_goes_on_past_a_damaged_on
 def test_a_folder_never_chooses_the_code_that_scores_it(made, capsys):
     assert main(["score", str(made / "run")]) == 2
     assert "name a reward with --reward" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["videoalign", "siglip", "mini"])
+def test_a_built_in_reward_that_a_run_named_need_not_be_named_again(name):
+    assert rewards.built_in_recorded_as(rewards.recorded_name(name)) == name
 
 
 def test_a_moved_model_decodes_the_latents_and_another_is_refused(made, tmp_path, capsys):
