@@ -139,7 +139,7 @@ class SearchRun:
 
     def _is_in_a_hurry(self) -> bool:
         """An early score may be shown, be all that there is time for, or set a slow MLLM going."""
-        is_watched = self._reporter is not None
+        is_watched = self._reporter is not None and not self._reporter.is_inline
         has_time_limit = self._settings.time_limit is not None
         return is_watched or has_time_limit or self._idle_passes() > 0
 

@@ -93,9 +93,12 @@ def _file_stems(candidate_ids: list[str]) -> list[str]:
 def _encoded_videos(videos: dict[str, Frames], fps: float) -> dict[str, bytes]:
     from gears_engine.core.video import ENCODER_THREADS, encode_video  # Reading a folder needs no NumPy.
 
+    encode = partial(encode_video, fps=fps, format="mp4")
+    if len(videos) == 1:  # Most items have one, which needs no other thread.
+        return {path: encode(frames) for path, frames in videos.items()}
     at_once = max(1, (os.cpu_count() or 1) // ENCODER_THREADS)
     with ThreadPoolExecutor(at_once, "gears-encoder") as encoders:
-        contents = encoders.map(partial(encode_video, fps=fps, format="mp4"), videos.values())
+        contents = encoders.map(encode, videos.values())
         return dict(zip(videos, contents, strict=True))
 
 

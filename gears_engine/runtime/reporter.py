@@ -9,7 +9,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import monotonic
 
 from gears_engine.core.errors import GearsError
@@ -27,11 +27,26 @@ _PROGRESS_SECONDS = 0.1
 """Between reports. On small videos, waking a thread for each step would slow the device's."""
 
 
+@dataclass(frozen=True)
+class Inline:
+    """A listener that only takes notes, and so is called on the engine's own threads.
+
+    On a small model, waking another thread for each event slows the device's. It must return at once, and
+    may not keep an event's video, which is the search's own.
+    """
+
+    on_event: OnEvent
+
+    def __call__(self, event: SearchEvent) -> None:
+        self.on_event(event)
+
+
 class Reporter:
-    """Calls `on_event` on a thread of its own, with one search's events in their order."""
+    """Calls `on_event` with one search's events in their order, on a thread of its own unless it is `Inline`."""
 
     def __init__(self, on_event: OnEvent, item: Item, fps: float) -> None:
         self._on_event: OnEvent | None = on_event
+        self.is_inline = isinstance(on_event, Inline)
         self._item = item
         self._fps = fps
         self._planned_nfe: int | None = None
@@ -44,7 +59,8 @@ class Reporter:
 
     def start(self, planned_nfe: int | None) -> None:
         self._planned_nfe = planned_nfe
-        self.thread.start()
+        if not self.is_inline:
+            self.thread.start()
 
     def progress(self, nfe: int) -> None:
         """A slow listener is told only the latest count, so that events cannot pile up."""
@@ -60,12 +76,14 @@ class Reporter:
         if self._is_progress_held_back:  # It would go stale while the search waits for the MLLM.
             self._queue_progress()
         snapshot = replace(candidate)
-        self._tasks.put(functools.partial(self._send_candidate, kind, snapshot, frames))
+        self._post(functools.partial(self._send_candidate, kind, snapshot, frames))
 
     async def flush(self) -> None:
         """Wait until the listener has had every event so far."""
         if self._is_progress_held_back:
             self._queue_progress()
+        if self.is_inline:
+            return
         flushed: Future[None] = Future()
         self._tasks.put(functools.partial(resolve, flushed, None))
         await asyncio.wrap_future(flushed)
@@ -74,6 +92,12 @@ class Reporter:
         """Drop the events that are left. It does not wait for a call that is under way."""
         self._on_event = None
         self._tasks.put(None)
+
+    def _post(self, task: Callable[[], None]) -> None:
+        if self.is_inline:
+            task()
+        else:
+            self._tasks.put(task)
 
     def _serve(self) -> None:
         for task in iter(self._tasks.get, None):
@@ -84,7 +108,7 @@ class Reporter:
         self._is_progress_held_back = False
         if not self._is_progress_queued:
             self._is_progress_queued = True
-            self._tasks.put(self._send_progress)
+            self._post(self._send_progress)
 
     def _send_progress(self) -> None:
         self._is_progress_queued = False
@@ -97,7 +121,8 @@ class Reporter:
         frames: Frames,
     ) -> None:
         # A copy, because the frames are page-locked and the search still needs them.
-        self._send(kind(self._item, candidate, frames.copy(), self._fps))
+        video = frames if self.is_inline else frames.copy()
+        self._send(kind(self._item, candidate, video, self._fps))
 
     def _send(self, event: SearchEvent) -> None:
         """Events are only for show, so an error in showing one must not cost the search."""

@@ -79,9 +79,9 @@ class Api:
         is_only_waiting = "x-stainless-poll-helper" in request.headers
         if is_only_waiting:
             wait = _seconds_to_hold(request)
-        if wait:
-            await self._until_ended(self.job(video_id), wait)
-        record, search = await self.state_of(self.job(video_id))
+        ending = await self._ending_within(wait, self.job(video_id)) if wait else None
+        job = self.job(video_id)  # It may have been deleted meanwhile.
+        record, search = (ending, None) if ending else await self.state_of(job)
         return json_response(self.shown(record, search), headers=_POLL_AGAIN_SOON if is_only_waiting else None)
 
     async def download_content(
@@ -154,10 +154,11 @@ class Api:
         job = self.jobs.table.get(record["id"])
         return json_response(self.shown(record, job.search if job else None))
 
-    async def _until_ended(self, job: Job, seconds: float) -> None:
+    async def _ending_within(self, seconds: float, job: Job) -> Record | None:
+        """The job's last record, if it ends during this wait."""
         search = job.search
         if search is None:
-            return
+            return None
         ended = asyncio.Event()
         wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, ended.set)
         search.waiters.add(wake)
@@ -165,9 +166,11 @@ class Api:
             is_still_searching = job.search is not None and self.jobs.table.get(job.id) is job
             if is_still_searching:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(ended.wait(), seconds)
+                    async with asyncio.timeout(seconds):
+                        await ended.wait()
         finally:
             search.waiters.discard(wake)
+        return None if job.search else search.ending
 
     async def _unless_deleted(self, video_id: str, read: Callable[[], Response]) -> Response:
         try:

@@ -18,6 +18,7 @@ from gears_engine.core.types import Candidate
 from gears_engine.core.video import encode_video
 from gears_engine.runs.layout import Record, item_name
 from gears_engine.runs.packing import item_record
+from gears_engine.runtime.reporter import Inline, OnEvent
 from gears_engine.runtime.scheduler import SHORTER_BY
 from gears_engine.server.orders import Order
 
@@ -57,7 +58,7 @@ def item_of(record: Record, run_folder: Path) -> Item:
 
 @dataclass(eq=False)
 class Search:
-    """What is known of a job that has not ended. Its events arrive on one thread, and others read it."""
+    """What is known of a job that has not ended. The engine's threads write to it, and others read it."""
 
     record: Record
     has_begun: bool = False
@@ -65,6 +66,8 @@ class Search:
     candidates: dict[str, Candidate] = field(default_factory=dict)
     videos: dict[str, bytes] = field(default_factory=dict)
     """Each candidate's MP4, if the job keeps them. The search itself holds their far larger frames."""
+    ending: Record | None = None
+    """The job's last record, for those who waited for it."""
     waiters: set[Callable[[], object]] = field(default_factory=set)
     """Each is called when the job ends."""
 
@@ -76,7 +79,11 @@ class Search:
         """Whether the engine would let it go first."""
         return self.seconds * SHORTER_BY < other.seconds
 
-    def on_event(self, event: SearchEvent) -> None:
+    def listener(self) -> OnEvent:
+        """Only encoding the candidates' videos needs a thread."""
+        return self._on_event if self.record["plan"]["keeps_candidates"] else Inline(self._on_event)
+
+    def _on_event(self, event: SearchEvent) -> None:
         if isinstance(event, Progress):
             self.has_begun = True
             self.fraction = max(self.fraction, event.fraction or 0.0)  # An interrupted search counts again from 0.

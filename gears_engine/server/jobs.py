@@ -110,7 +110,7 @@ class Jobs(Observer):
                 search.record["settings"],
                 at_once=is_short,
                 has_journal=search.record["plan"]["has_journal"],
-                on_event=search.on_event,
+                on_event=search.listener(),
             )
 
     # Reading.
@@ -150,10 +150,12 @@ class Jobs(Observer):
         search = job.search if job else None
         if job is None or search is None:
             return
-        self._run_folder.drop_journal(job.name)
+        if search.record["plan"]["has_journal"]:
+            self._run_folder.drop_journal(job.name)
         record = {**search.record, "ended_at": time.time(), "result": result, "error": error}
         if not self._save(record):
             job.unsaved = record
+        search.ending = record
         if self.table.end(job, record["ended_at"]):
             self.metrics.note_ending(record)
             log.info("%s %s", job.id, f"failed: {error['message']}" if error else "is completed")

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -49,6 +50,18 @@ def test_a_short_job_does_not_wait_for_a_queue_of_searches(server, gate):
     searches = [server.start(HELD, seed=seed) for seed in range(6)]
     assert server.make(method="base")["status"] == "completed"
     assert [server.job(job_id)["status"] for job_id in searches[2:]] == ["queued"] * 4
+
+
+def test_a_job_needs_a_thread_for_its_events_only_if_it_keeps_candidates(server, gate):
+    def event_threads():
+        return {thread for thread in threading.enumerate() if thread.name == "gears-events"} - earlier
+
+    earlier = set(threading.enumerate())
+    job_id = server.start(HELD)
+    eventually(lambda: len(server.job(job_id)["candidates"]) == 2)
+    assert (server.job(job_id)["progress"], len(event_threads())) == (50, 0)
+    server.start(HELD, keep_candidates=True)
+    eventually(lambda: len(event_threads()) == 1)
 
 
 def test_a_time_limit_gives_the_best_so_far(server, gate):
