@@ -4,9 +4,9 @@
 // part and share it. Each consumer warpgroup keeps 64 queries in registers, and its softmax runs while the others use
 // the tensor cores. Tiles go from last to first, so only the first can be partial.
 //
-// Other instructions issue slowly while a product runs, so speed follows their count and not their order: overlapping
-// a warpgroup's softmax with its own products as well gains nothing, and polynomials for a fifth of the exponentials
-// lose 6% at head size 64.
+// Other instructions issue slowly while a product runs: overlapping a warpgroup's softmax with its own products as well
+// gains nothing, and polynomials for a fifth of the exponentials lose 6% at head size 64. In 8 bits, edits outside the
+// main loop can change how ptxas schedules it, and its speed by 3%, so compare its machine code or time it.
 //
 // Set by the loader: BITS (16 or 8), FP16, OUT_BYTES, HEAD_DIM, KEYS (per tile), CONSUMERS, CLUSTER, SLOTS (even).
 #include "ring.cuh"
@@ -43,25 +43,27 @@ using Ring = RingOf<SLOT_BYTES>;  // Keys and values alternate in it.
 
 // The tiles of queries that this block works on. A cluster's blocks take neighbouring tiles of one head.
 struct Work {
-  int index = blockIdx.x;
+  const Share* share;
+  int round = 0;
 
-  DEVICE static int per_head(const Problem& p) {
-    return (p.queries + QUERIES * CLUSTER - 1) / (QUERIES * CLUSTER) * CLUSTER;
+  DEVICE int index() const { return share->tile(round); }
+  DEVICE int per_head(const Problem& p) const {
+    return (p.queries + QUERIES * share->down - 1) / (QUERIES * share->down) * share->down;
   }
-  DEVICE bool remains(const Problem& p) const { return index < per_head(p) * p.heads * p.rows; }
-  DEVICE Work next() const { return {index + (int)gridDim.x}; }
-  DEVICE int row_and_head(const Problem& p) const { return index / per_head(p); }
+  DEVICE bool remains(const Problem& p) const { return index() < per_head(p) * p.heads * p.rows; }
+  DEVICE Work next() const { return {share, round + 1}; }
+  DEVICE int row_and_head(const Problem& p) const { return index() / per_head(p); }
   DEVICE int row(const Problem& p) const { return row_and_head(p) / p.heads; }
   DEVICE int head(const Problem& p) const { return row_and_head(p) % p.heads; }
   // The first of this thread's two queries. The other is 8 further on.
   DEVICE int query(const Problem& p) const {
-    return index % per_head(p) * QUERIES + (threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4;
+    return index() % per_head(p) * QUERIES + (threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4;
   }
 };
 
-DEVICE void produce(const Problem& p, const TensorMap& k_map, const TensorMap& v_map, Ring ring) {
+DEVICE void produce(const Problem& p, const Share& share, const TensorMap& k_map, const TensorMap& v_map, Ring ring) {
   const int rank = blockIdx.x % CLUSTER;
-  for (Work work; work.remains(p); work = work.next()) {
+  for (Work work{&share}; work.remains(p); work = work.next()) {
     const int head = work.head(p), row = work.row(p);
     for (int key = (p.keys - 1) / KEYS * KEYS; key >= 0; key -= KEYS) {
       UNROLL for (int is_value = 0; is_value < 2; is_value++) {
@@ -106,7 +108,7 @@ DEVICE void store_output(const Problem& p, Work work, Softmax& softmax) {
   }
 }
 
-DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
+DEVICE void consume(const Problem& p, const Share& share, uint4* stash, Ring ring, int group) {
   const int tiles = (p.keys + KEYS - 1) / KEYS;
   const u32 release_base = ring.release_base();
   alignas(16) u32 q[4 * QUERY_STEPS];
@@ -129,7 +131,7 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
   };
 
   if (group == CONSUMERS - 1) pass_turn();
-  Work work;
+  Work work{&share};
   load_queries(p, work, q);
   for (; work.remains(p); work = work.next()) {
     Softmax softmax(p.logit_scale, p.query_scales, p.tile_scales, work.row_and_head(p), work.query(p), p.queries,
@@ -156,7 +158,7 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
       start_logits(keys);
       if (FEW_REGISTERS) pass_turn();
       else softmax.wait_values<1>();
-      values.release(release_base);
+      values.release(release_base | softmax.prepare());
       values = ring.next_to_read();
       mma_wait<0>(logits);
       keys.release(release_base);
@@ -175,13 +177,13 @@ DEVICE void consume(const Problem& p, uint4* stash, Ring ring, int group) {
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(128 * (CONSUMERS + 1), 1)
     attention(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map,
-              const __grid_constant__ Problem p) {
+              const __grid_constant__ Problem p, const __grid_constant__ Share share) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   uint4* stash = (uint4*)(shared + SLOTS * (SLOT_BYTES + 16)) + threadIdx.x - 128;
   for (int slot = 1; slot < SLOTS; slot += 2) prepare_value_slot(shared + slot * SLOT_BYTES);
   ring.open(4 * CONSUMERS);
   constexpr int REGISTERS = CONSUMERS == 3 ? 160 : BITS == 8 && HEAD_DIM == 128 ? 240 : 232;
-  specialise<CONSUMERS, REGISTERS>([&] { produce(p, k_map, v_map, ring); },
-                                   [&](int group) { consume(p, stash, ring, group); });
+  specialise<CONSUMERS, REGISTERS>([&] { produce(p, share, k_map, v_map, ring); },
+                                   [&](int group) { consume(p, share, stash, ring, group); });
 }

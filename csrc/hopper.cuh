@@ -124,14 +124,16 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 }
 
 // Copies a box to the same place in BLOCKS blocks of the cluster, and reports its bytes to each one's `barrier`.
+// `ranks` has a bit for each of them.
 template <int BLOCKS>
-DEVICE void copy_box(u32 to, const TensorMap& map, u32 barrier, int x0, int x1, int x2, int x3, int x4) {
+DEVICE void copy_box(u32 to, const TensorMap& map, u32 barrier, int x0, int x1, int x2, int x3, int x4,
+                     u32 ranks = (1 << BLOCKS) - 1) {
 #define COPY "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define OPERANDS "r"(to), "l"(&map), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(barrier)
   if constexpr (BLOCKS == 1) asm volatile(COPY " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::OPERANDS : "memory");
   else
     asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::OPERANDS,
-                 "h"((unsigned short)((1 << BLOCKS) - 1))
+                 "h"((unsigned short)ranks)
                  : "memory");
 #undef COPY
 #undef OPERANDS
@@ -231,6 +233,8 @@ DEVICE void mma_wait(T (&result)[N]) {
 #define REGISTERS_128 " {" FIRST_128 "}, {%128,%129,%130,%131}, %132"
 #define REGISTERS_TYPE const u32*
 #define REGISTERS_BIND "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define SHARED_32 " {" FIRST_32 "}, %32, %33"
+#define SHARED_64 " {" FIRST_64 "}, %64, %65"
 #define SHARED_96 " {" FIRST_96 "}, %96, %97"
 #define SHARED_128 " {" FIRST_128 "}, %128, %129"
 #define SHARED_TYPE u64

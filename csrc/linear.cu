@@ -1,14 +1,16 @@
 // Persistent linear layers for sm_90a, in 16 bits or FP8, with what follows them done on the way out.
 //
-// A block's tile is 128 tokens of one row by COLUMNS outputs, and the blocks of a cluster share the weights. Its two
-// consumer warpgroups either split each tile, or ALTERNATE whole tiles so that one's epilogue hides behind the other's
-// products. The loader permutes the weights' rows as it describes them, so each thread ends up with runs of 8 outputs.
+// A block's tile is 128 tokens of one row by COLUMNS outputs, and a cluster is ACROSS tiles wide: its blocks share
+// weights downwards and tokens across. A block's two consumer warpgroups either split each tile, or ALTERNATE whole
+// tiles so that one's epilogue hides behind the other's products. The loader permutes the weights' rows as it describes
+// them, so each thread ends up with runs of 8 outputs.
 //
 // To CONVOLVE, a row is a frame and a tile's tokens are 8 lines of 16 pixels. The depth runs through the taps, for each
 // of which the copy engine fetches the tile shifted, with zeros beyond the frame. Taps that lie above each other read
 // nearly the same lines, so a step can take a STACK of them from one taller tile.
 //
-// Set by the loader: BITS (16 or 8), FP16, CONVOLVE, STACK, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, SLOTS, PANELS.
+// Set by the loader: BITS (16 or 8), FP16, CONVOLVE, STACK, EPILOGUE, COLUMNS, ALTERNATE, CLUSTER, ACROSS, SLOTS, PANELS,
+// and WIDEST_DOWN and WIDEST_ACROSS, the shape of cluster by which both launches of share.cuh number their tiles.
 #include "ring.cuh"
 
 enum { STORE, GELU, ADD, MEASURE, HEAD_NORM, RESIDUAL };
@@ -31,8 +33,6 @@ using Ring = RingOf<STEP_BYTES>;
 #define DEFINE_PRODUCT(n, count) \
   DEFINE_MMA(multiply, "m64n" #n "k16" TYPES_16, SHARED, float, "f", count, ", 1, 1, 0, 0")
 #endif
-#define SHARED_32 " {" FIRST_32 "}, %32, %33"
-#define SHARED_64 " {" FIRST_64 "}, %64, %65"
 DEFINE_PRODUCT(64, 32)
 DEFINE_PRODUCT(128, 64)
 DEFINE_PRODUCT(192, 96)
@@ -67,24 +67,33 @@ struct Tile {
   bool exists, is_last;
 
   // The block's `number`th tile.
-  DEVICE Tile(const Problem& p, int number) {
-    const int across = (p.outputs + COLUMNS - 1) / COLUMNS, down = (p.rows * p.tiles_per_row + CLUSTER - 1) / CLUSTER;
-    const int index = (blockIdx.x + number * gridDim.x) / CLUSTER;
+  DEVICE Tile(const Problem& p, const Share& share, int number) {
+    // These count the widest clusters.
+    const int across = (p.outputs + COLUMNS * WIDEST_ACROSS - 1) / (COLUMNS * WIDEST_ACROSS);
+    const int down = (p.rows * p.tiles_per_row + WIDEST_DOWN - 1) / WIDEST_DOWN;
+    const int size = WIDEST_DOWN * WIDEST_ACROSS;
+    const int index = share.tile(number) / size, member = share.tile(number) % size;
     const int top = index / (p.band * across) * p.band, within = index % (p.band * across);
     const int height = max(1, min(p.band, down - top));
-    const int tile = (top + within % height) * CLUSTER + blockIdx.x % CLUSTER;
-    exists = index < down * across, is_last = index + gridDim.x / CLUSTER >= down * across;
-    row = tile / p.tiles_per_row, token = tile % p.tiles_per_row * TOKENS, column = within / height * COLUMNS;
+    const int tile = (top + within % height) * WIDEST_DOWN + member % WIDEST_DOWN;
+    exists = index < down * across, is_last = share.tile(number + 1) >= down * across * size;
+    row = tile / p.tiles_per_row, token = tile % p.tiles_per_row * TOKENS;
+    column = (within / height * WIDEST_ACROSS + member / WIDEST_DOWN) * COLUMNS;
   }
 };
 
-DEVICE void produce(const Problem& p, const TensorMap& tokens, const TensorMap& weights, Ring ring) {
-  const int rank = blockIdx.x % CLUSTER;
+DEVICE void produce(const Problem& p, const Share& share, const TensorMap& tokens, const TensorMap& weights,
+                    Ring ring) {
+  // Each block fetches a part of what it shares. Weights come in whole runs of 32, so the last part may be empty.
+  constexpr int DOWN = CLUSTER / ACROSS, OWN_TOKENS = TOKENS / ACROSS;
+  constexpr int OWN_COLUMNS = (COLUMNS / 32 + DOWN - 1) / DOWN * 32;
+  const int down = blockIdx.x % DOWN, across = blockIdx.x % CLUSTER / DOWN;
+  const u32 same_weights = ((1 << DOWN) - 1) << across * DOWN, same_tokens = (1 | 1 << DOWN) << down;
   for (int number = 0;; number++) {
-    const Tile tile(p, number);
+    const Tile tile(p, share, number);
     if (!tile.exists) return;
     const int weight_set = min(tile.row, p.rows - 1) / p.rows_per_weights;
-    const int run = (weight_set * p.outputs + tile.column + rank * (COLUMNS / CLUSTER)) / 32;
+    const int run = (weight_set * p.outputs + tile.column + down * OWN_COLUMNS) / 32;
     const int2 corner = CONVOLVE ? pixel_of(p, tile.token) : int2{};
     int channel = 0, x = 0, y = 0, frame = tile.row;
     for (int step = 0; step < p.depth_steps; step++) {
@@ -98,11 +107,13 @@ DEVICE void produce(const Problem& p, const TensorMap& tokens, const TensorMap& 
         if (x == p.taps_x) x = 0, y += STACK;
         if (y == p.taps_y) y = 0, frame++;
       } else {
-        copy_box<1>(at.tile(), tokens, at.full(), depth, tile.token, tile.row, 0, 0);
+        copy_box<ACROSS>(at.tile() + across * OWN_TOKENS * 128, tokens, at.full(), depth,
+                         tile.token + across * OWN_TOKENS, tile.row, 0, 0, same_tokens);
       }
+      if (down * OWN_COLUMNS >= COLUMNS) continue;
       UNROLL for (int tap = 0; tap < STACK; tap++)
-        copy_box<CLUSTER>(at.tile() + TOKEN_BYTES + tap * WEIGHT_BYTES + rank * (WEIGHT_BYTES / CLUSTER), weights,
-                          at.full(), depth + tap * 64 * p.taps_x * p.channel_steps, 0, 0, 0, run);
+        copy_box<DOWN>(at.tile() + TOKEN_BYTES + tap * WEIGHT_BYTES + down * OWN_COLUMNS * 128, weights, at.full(),
+                       depth + tap * 64 * p.taps_x * p.channel_steps, 0, 0, 0, run, same_weights);
     }
   }
 }
@@ -263,13 +274,13 @@ struct Epilogue {
   }
 };
 
-DEVICE void consume(const Problem& p, const TensorMap& out, char* scratch, Ring ring, int group) {
+DEVICE void consume(const Problem& p, const Share& share, const TensorMap& out, char* scratch, Ring ring, int group) {
   Epilogue epilogue(scratch);
   const u32 release_base = ring.release_base();
   const int top = ALTERNATE ? 0 : 64 * group;
   if (ALTERNATE) ring.skip(group * p.depth_steps);
   for (int number = ALTERNATE ? group : 0;; number += HALVES) {
-    const Tile tile(p, number);
+    const Tile tile(p, share, number);
     if (!tile.exists) return wait_for_stores<0>();
     const int first = tile.token + top + threadIdx.x / 32 % 4 * 16;
     if (ALTERNATE) epilogue.prepare(p, tile, first);
@@ -308,10 +319,11 @@ DEVICE void consume(const Problem& p, const TensorMap& out, char* scratch, Ring 
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
     linear(const __grid_constant__ TensorMap tokens, const __grid_constant__ TensorMap weights,
-           const __grid_constant__ TensorMap out, const __grid_constant__ Problem p) {
+           const __grid_constant__ TensorMap out, const __grid_constant__ Problem p,
+           const __grid_constant__ Share share) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared) + SCRATCH_BYTES};
   ring.open(ALTERNATE ? 4 : 8);
-  specialise<2, 232>([&] { produce(p, tokens, weights, ring); },
-                     [&](int group) { consume(p, out, shared, ring, group); });
+  specialise<2, 232>([&] { produce(p, share, tokens, weights, ring); },
+                     [&](int group) { consume(p, share, out, shared, ring, group); });
 }

@@ -1,7 +1,7 @@
 // A ring of SLOTS tiles in shared memory, which one producer thread per block fills and consumer warps drain.
 // The blocks of a cluster write into each other's slots, so a slot is empty only once all of them have read it.
 #pragma once
-#include "hopper.cuh"
+#include "share.cuh"
 
 template <int SLOT_BYTES>
 struct RingOf {
@@ -65,11 +65,13 @@ struct RingOf {
 template <int GROUPS, int REGISTERS, typename Produce, typename Consume>
 DEVICE void specialise(Produce produce, Consume consume) {
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  admit_second_launch();
   if (group == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"((GROUPS == 2 ? 504 : 512) - GROUPS * REGISTERS));
     if (__shfl_sync(~0u, threadIdx.x / 32, 0) == 0 && is_elected()) produce();
     __syncwarp();
     cluster_sync();  // No block may leave while another can still signal it.
+    outlast_first_launch();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
     consume(group - 1);

@@ -83,6 +83,8 @@ struct Softmax {
     plain = FIRST && __all_sync(~0u, scale == 1 && reference[0] == 0 && reference[1] == 0);
   }
 
+  DEVICE u32 prepare() { return 0; }  // Only 8 bits have work to do before the logits come.
+
   DEVICE void start_values(u32 address) {
     UNROLL for (int i = 0; i < HEAD_DIM / 2; i++)
       pin(out[i]);

@@ -56,6 +56,7 @@ struct Softmax {
 
   float out[HEAD_DIM / 2] = {}, sum[2] = {}, reference[2] = {-3e38f, -3e38f}, query_scale[2];
   float product[HEAD_DIM / 2 + 4], weight[2], value_scale;
+  float per_step[2], codes_per_step[2], steps_bits[2], inverse_steps[2];
   float2 coming;  // The next tile's scales, of keys and of values.
   const float2* scales;
   u32 weights[KEYS / 8];
@@ -68,6 +69,22 @@ struct Softmax {
     coming = __ldg(scales);
   }
 
+  // The part of `weigh` that needs no logits, to be done while their product runs. That saves 4% of the cycles.
+  // It returns zero, but ptxas cannot tell, and so cannot put this off until after the result's first use.
+  DEVICE u32 prepare() {
+    UNROLL for (int r = 0; r < 2; r++) {
+      per_step[r] = query_scale[r] * coming.x;
+      codes_per_step[r] = min(8 * per_step[r], TOP_CODE);
+      steps_bits[r] = min(fmaf(TOP_CODE, inverse_fast(codes_per_step[r]), WHOLE + 1), WHOLE + 2047);
+      inverse_steps[r] = inverse_fast(steps_bits[r] - WHOLE);
+      pin(per_step[r]), pin(codes_per_step[r]), pin(steps_bits[r]), pin(inverse_steps[r]);
+    }
+    value_scale = coming.y;
+    coming = __ldg(scales -= 4);  // Each head's scales start with a spare tile.
+    const u32 zero = gridDim.y - 1;
+    return (__float_as_uint(inverse_steps[0]) | __float_as_uint(inverse_steps[1])) & zero;
+  }
+
   // Of the FIRST tile, only `present` keys exist. The others are copies of the last, so they do not move a maximum.
   template <bool FIRST>
   DEVICE void weigh(int (&x)[KEYS / 2], int present) {
@@ -76,6 +93,7 @@ struct Softmax {
       pairs[i] = __byte_perm(x[2 * i], x[2 * i + 1], 0x6521);
       top[i % 4] = i < 4 ? pairs[i] : max_pairs(top[i % 4], pairs[i]);
     }
+    if (FIRST) prepare();
 
     // A logit becomes its steps above a floor, and those a code. The offset can only be a whole code, so the slope
     // makes up the rest, and the line is exact where it counts: at this lane's highest logit.
@@ -84,18 +102,15 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; r++) {
       const u32 both = max_pairs(top[r], top[r + 2]);
       const int highest = (int)max_pairs(both, both << 16) >> 16;
-      const float per_step = query_scale[r] * coming.x, own_peak = (highest + 0.5f) * per_step;
+      const float own_peak = (highest + 0.5f) * per_step[r];
       peak[r] = quad_max(own_peak);
-      const float codes_per_step = min(8 * per_step, TOP_CODE), code = fmaf(own_peak - peak[r], 8, TOP_CODE);
-      const float steps_bits = min(fmaf(TOP_CODE, inverse_fast(codes_per_step), WHOLE + 1), WHOLE + 2047);
-      const float steps = steps_bits - WHOLE, floor_code = fmaf(-steps, codes_per_step, code) + WHOLE - WHOLE;
-      const float exact = (code - floor_code) * inverse_fast(steps);
-      lift[r] = __byte_perm(__float_as_uint(steps_bits) - highest, 0, 0x1010);
+      const float code = fmaf(own_peak - peak[r], 8, TOP_CODE);
+      const float steps = steps_bits[r] - WHOLE, floor_code = fmaf(-steps, codes_per_step[r], code) + WHOLE - WHOLE;
+      const float exact = (code - floor_code) * inverse_steps[r];
+      lift[r] = __byte_perm(__float_as_uint(steps_bits[r]) - highest, 0, 0x1010);
       slope[r] = pack_16_bit<true>(exact, exact);
       offset[r] = pack_16_bit<true>(floor_code * 0x1p-24f, floor_code * 0x1p-24f);
     }
-    value_scale = coming.y;
-    coming = __ldg(scales -= 4);  // Each head's scales start with a spare tile.
 
     // The values are stored in the order in which this packs the keys.
     auto codes = [&](int i) { return to_codes(add_pairs(pairs[i], lift[i % 2]), slope[i % 2], offset[i % 2]); };

@@ -151,7 +151,7 @@ def fused(
     lines = _TILE_LINES + layout.stack - 1
     pixel_map = nvrtc.tensor_map(x, box=(lines, _TILE_PIXELS, CHANNEL_MULTIPLE))
     variant = hopper_linear.defines(bits=16, epilogue=epilogue, layout=layout, dtype=x.dtype, convolve=True)
-    hopper_linear.launch(problem, pixel_map, weight.flatten(-4), out, variant)
+    hopper_linear.launch(problem, lambda _: pixel_map, weight.flatten(-4), out, variant)
     return out
 
 

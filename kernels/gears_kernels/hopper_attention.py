@@ -2,12 +2,13 @@
 
 import math
 from ctypes import c_float, c_int, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gears_kernels import nvrtc
+from gears_kernels import clusters, nvrtc
+from gears_kernels.clusters import Cluster
 from gears_kernels.kernel import ceil_div
 
 KEYS = {16: 128, 8: 256}
@@ -17,6 +18,8 @@ VALUE_PANEL = 128
 NATURAL_SCALE = math.log(2)
 """The softmax scale at which logits are powers of two already, which saves the kernel a multiplication each."""
 _QUERIES_PER_CONSUMER = 64
+_WIDE_CLUSTERS = {16: (), 8: (Cluster(down=4),)}
+"""By bits. Fours are about 2% faster than pairs at the power limit, and eights gain no more."""
 
 
 class Layout(NamedTuple):
@@ -125,27 +128,31 @@ def run(
         logit_scale=scale / NATURAL_SCALE,
     )
 
-    # Each block of a cluster fetches its share of a tile.
-    key_box = (KEYS[bits] // nvrtc.CLUSTER, min(head_dim, nvrtc.SWIZZLE_BYTES // element_bytes))
-    value_box = key_box
     if scales is not None:
         problem.query_scales = nvrtc.address(scales.queries)
         problem.tile_scales = nvrtc.address(scales.tiles)
         problem.row_scales = nvrtc.address(scales.rows)
         problem.keys = queries  # The rest is padding.
-        value_box = (head_dim // nvrtc.CLUSTER, VALUE_PANEL)
-    key_map = nvrtc.tensor_map(k.transpose(1, 2), key_box)
-    value_map = nvrtc.tensor_map(v, value_box)
 
-    queries_per_cluster = _QUERIES_PER_CONSUMER * layout.consumers * nvrtc.CLUSTER
-    clusters = rows * heads * ceil_div(queries, queries_per_cluster)
-    nvrtc.launch(
+    def arguments_for(cluster: Cluster) -> tuple[Any, ...]:
+        # Each block of a cluster fetches its share of a tile.
+        key_box = (KEYS[bits] // cluster.blocks, min(head_dim, nvrtc.SWIZZLE_BYTES // element_bytes))
+        value_box = key_box if scales is None else (head_dim // cluster.blocks, VALUE_PANEL)
+        return nvrtc.tensor_map(k.transpose(1, 2), key_box), nvrtc.tensor_map(v, value_box), problem
+
+    def tiles_for(cluster: Cluster) -> int:
+        tiles_per_head = ceil_div(queries, _QUERIES_PER_CONSUMER * layout.consumers)
+        return rows * heads * cluster.cover(tiles_per_head, across=1)
+
+    widest = clusters.choose(_WIDE_CLUSTERS[bits], tiles_for)
+    clusters.launch(
         "attention",
         defines=defines(bits, head_dim, dtype),
-        grid=nvrtc.persistent_grid(clusters),
+        widest=widest,
+        tiles=tiles_for(widest),
         threads=nvrtc.WARPGROUP * (layout.consumers + 1),
         shared_bytes=_shared_bytes(bits, head_dim),
-        arguments=(key_map, value_map, problem),
+        arguments_for=arguments_for,
     )
     return out, out_scales
 

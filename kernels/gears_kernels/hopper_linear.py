@@ -1,5 +1,6 @@
 """Launches `csrc/linear.cu`, for the calls of `linear` and for one more that adds its output to the residual stream."""
 
+from collections.abc import Callable
 from ctypes import c_float, c_int, c_int64, c_void_p
 from dataclasses import replace
 from enum import IntEnum
@@ -9,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gears_kernels import fp8, head_norm, linear, nvrtc
+from gears_kernels import clusters, fp8, head_norm, linear, nvrtc
+from gears_kernels.clusters import PAIR, Cluster
 from gears_kernels.kernel import Kernel, Probe, ceil_div, opaque
 from gears_kernels.linear import Layer
 from gears_kernels.short_sums import short_sums
@@ -24,6 +26,10 @@ _THREADS = 3 * nvrtc.WARPGROUP
 _SHARED_BYTES = 227 * 1024
 _CACHED_BYTES = 16 * 2**20
 """Weights up to this size stay in the L2 cache while all tokens pass."""
+_BAND_TILES = 16
+"""Tiles of tokens that pass over larger weights together. Twice as many are no faster."""
+_WIDE_CLUSTERS = (Cluster(down=2, across=2), Cluster(down=4))
+"""For large FP8 weights, best first. The first is about 2% faster than pairs at the power limit."""
 
 
 class Epilogue(IntEnum):
@@ -159,9 +165,14 @@ def _run(
     rows_have_own_weights = layer.weight.ndim == 3
     if rows_have_own_weights:
         # A cluster's blocks share their weights, so no cluster may span two rows.
-        tiles_per_row = ceil_div(tiles_per_row, nvrtc.CLUSTER) * nvrtc.CLUSTER
+        tiles_per_row = ceil_div(tiles_per_row, PAIR.down) * PAIR.down
     output_tiles = ceil_div(outputs, layout.columns)
     weights_outgrow_cache = output_tiles > 12 and layer.weight.nbytes > _CACHED_BYTES
+    may_widen = element_bytes == 1 and not rows_have_own_weights and layer.weight.nbytes > _CACHED_BYTES
+    widest = clusters.choose(
+        _WIDE_CLUSTERS if may_widen else (),
+        tiles_for=lambda cluster: cluster.cover(rows * tiles_per_row, output_tiles),
+    )
     if gate is not None:
         gate = nvrtc.aligned(gate).expand(rows, outputs)
     problem = Problem(
@@ -179,21 +190,25 @@ def _run(
         outputs=outputs,
         tiles_per_row=tiles_per_row,
         rows_per_weights=1 if rows_have_own_weights else rows,
-        band=8 if weights_outgrow_cache else 1,
+        band=_BAND_TILES // widest.down if weights_outgrow_cache else 1,
     )
 
     x = nvrtc.aligned(x)  # A copy has to live until the launch.
-    token_map = nvrtc.tensor_map(x, box=(_TILE_TOKENS, nvrtc.SWIZZLE_BYTES // element_bytes))
+
+    def token_map_for(cluster: Cluster) -> Any:
+        return nvrtc.tensor_map(x, box=(_TILE_TOKENS // cluster.across, nvrtc.SWIZZLE_BYTES // element_bytes))
+
     variant = defines(bits=8 * element_bytes, epilogue=epilogue, layout=layout, dtype=in_16_bits.dtype)
-    launch(problem, token_map, layer.weight, out, variant)
+    launch(problem, token_map_for, layer.weight, out, variant, widest)
 
 
 def launch(
     problem: Problem,
-    token_map: Any,
+    token_map_for: Callable[[Cluster], Any],
     weight: Tensor,
     out: Tensor,
     variant: dict[str, int],
+    widest: Cluster = PAIR,
 ) -> None:
     """Describe the weights and the output, and launch the `variant` that `defines` gave."""
     depth = weight.shape[-1]
@@ -204,19 +219,21 @@ def launch(
     # makes them 8 in a run.
     permuted = weight.contiguous().view(-1, 4, 4, 2, depth).transpose(1, 2)
     columns = variant["COLUMNS"]
-    groups_per_block = columns // 32 // nvrtc.CLUSTER
-    weight_map = nvrtc.tensor_map(permuted, box=(groups_per_block, 4, 4, 2, step_depth))
     out_map = nvrtc.tensor_map(out, box=(_PANEL_TOKENS, _PANEL_OUTPUTS))
 
-    token_tiles = problem.rows * problem.tiles_per_row
-    clusters = ceil_div(token_tiles, nvrtc.CLUSTER) * ceil_div(problem.outputs, columns)
-    nvrtc.launch(
+    def arguments_for(cluster: Cluster) -> tuple[Any, ...]:
+        groups_per_block = ceil_div(columns // 32, cluster.down)
+        weight_map = nvrtc.tensor_map(permuted, box=(groups_per_block, 4, 4, 2, step_depth))
+        return token_map_for(cluster), weight_map, out_map, problem
+
+    clusters.launch(
         "linear",
         defines=variant,
-        grid=nvrtc.persistent_grid(clusters),
+        widest=widest,
+        tiles=widest.cover(problem.rows * problem.tiles_per_row, ceil_div(problem.outputs, columns)),
         threads=_THREADS,
         shared_bytes=_SHARED_BYTES,
-        arguments=(token_map, weight_map, out_map, problem),
+        arguments_for=arguments_for,
     )
 
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from gears_kernels.rehearsal import deferred
 
 CLUSTER = 2
-"""Blocks that share their loads.
+"""Blocks that share their loads, unless `clusters` chooses more.
 
-Alone, 8-bit attention is 11% slower. In fours, 12 multiprocessors of an H100 idle.
+Alone, 8-bit attention is 11% slower.
 """
 WARPGROUP = 128
 """Threads that issue a matrix product together."""
@@ -69,7 +69,8 @@ def compile_cubin(file: str, defines: Mapping[str, int]) -> tuple[bytes, str]:
     from cuda.bindings import nvrtc
 
     flags = [b"-arch=sm_90a", b"-std=c++17", b"--ptxas-options=-v"]
-    for name, value in {"CLUSTER": CLUSTER, **defines}.items():
+    in_pairs = {"CLUSTER": CLUSTER, "ACROSS": 1, "WIDEST_DOWN": CLUSTER, "WIDEST_ACROSS": 1}
+    for name, value in {**in_pairs, **defines}.items():
         flags.append(f"-D{name}={int(value)}".encode())
 
     headers = _sources()
@@ -114,13 +115,6 @@ def cached_cubin(file: str, defines: Mapping[str, int]) -> bytes:
     return cubin
 
 
-def persistent_grid(clusters: int) -> tuple[int, int, int]:
-    """For a kernel that has work for `clusters`, and keeps one block on each multiprocessor."""
-    resident_clusters = torch.cuda.get_device_properties().multi_processor_count // CLUSTER
-    blocks = min(clusters, resident_clusters) * CLUSTER
-    return blocks, 1, 1
-
-
 def launch(
     name: str,
     defines: Mapping[str, int],
@@ -128,10 +122,12 @@ def launch(
     threads: int,
     shared_bytes: int,
     arguments: Sequence[Any] = (),
+    beside_last: bool = False,
 ) -> None:
     """Launch `name` of `name`.cu on torch's current stream.
 
-    Each argument is a `Parameters` or a tensor map.
+    Each argument is a `Parameters` or a tensor map. With `beside_last`, it starts as soon as the
+    kernel before it allows.
     """
     from cuda.bindings import driver
 
@@ -143,9 +139,34 @@ def launch(
     # The driver takes the address of an array, which holds the address of each argument.
     addresses = [_host_address(argument) for argument in arguments]
     table = (ctypes.c_void_p * len(addresses))(*addresses)
-    block = (threads, 1, 1)
-    stream = torch.cuda.current_stream().cuda_stream
-    _checked(driver.cuLaunchKernel(function, *grid, *block, shared_bytes, stream, ctypes.addressof(table), 0))
+    config = _launch_config(grid, threads, shared_bytes)
+    config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    if beside_last:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs = [attribute]
+        config.numAttrs = 1
+    _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
+
+
+def resident_clusters(name: str, defines: Mapping[str, int], threads: int, shared_bytes: int) -> int:
+    """How many of the kernel's clusters the current device can run at once."""
+    from cuda.bindings import driver
+
+    function = _load(name, tuple(defines.items()), shared_bytes, torch.cuda.current_device())
+    config = _launch_config((defines["CLUSTER"], 1, 1), threads, shared_bytes)
+    return _checked(driver.cuOccupancyMaxActiveClusters(function, config))
+
+
+def _launch_config(grid: tuple[int, int, int], threads: int, shared_bytes: int) -> Any:
+    from cuda.bindings import driver
+
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    return config
 
 
 def tensor_map(tensor: Tensor, box: Sequence[int]) -> Any:

@@ -78,6 +78,7 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
     pytest.importorskip("cuda.bindings")
     variants = [
         ("attention.cu", hopper_attention.defines(8, 128, fp8.E4M3)),
+        ("attention.cu", {**hopper_attention.defines(8, 128, fp8.E4M3), "CLUSTER": 4}),
         (
             "linear.cu",
             hopper_linear.defines(
@@ -93,6 +94,8 @@ def test_every_cuda_kernel_compiles_with_its_products_unserialised_and_no_accumu
     of_linears = [epilogue for epilogue in hopper_linear.Epilogue if epilogue != hopper_linear.Epilogue.RESIDUAL]
     for bits, epilogue, layout in itertools.product((16, 8), of_linears, hopper_linear.LAYOUTS):
         variants.append(("linear.cu", hopper_linear.defines(bits, epilogue, layout, torch.bfloat16)))
+    measuring = hopper_linear.defines(8, hopper_linear.Epilogue.MEASURE, hopper_linear.ALTERNATE, torch.bfloat16)
+    variants.append(("linear.cu", {**measuring, "CLUSTER": 4, "ACROSS": 2, "WIDEST_ACROSS": 2}))
 
     for file, defines in variants:
         cubin, report = nvrtc.compile_cubin(file, defines)

@@ -6,20 +6,21 @@ from importlib import resources
 
 import pytest
 
-from gears_kernels import attention_8bit, hopper_attention, hopper_linear, hopper_norm
+from gears_kernels import attention_8bit, clusters, hopper_attention, hopper_linear, hopper_norm
 
 STRUCTS = {
     "attention.cu": hopper_attention.Problem,
     "linear.cu": hopper_linear.Problem,
     "norm_fp8.cu": hopper_norm.Problem,
     "quantise_attention.cu": attention_8bit.Problem,
+    "share.cuh": clusters.Share,
 }
 SCALAR_TYPES = {"int": ctypes.c_int, "i64": ctypes.c_int64, "float": ctypes.c_float}
 
 
 def declared_fields(file):
     source = (resources.files("gears_kernels.csrc") / file).read_text()
-    body = re.search(r"struct Problem \{(.*?)\};", source, re.DOTALL)[1]
+    body = re.search(rf"struct {STRUCTS[file].__name__} \{{(.*?)\}};", source, re.DOTALL)[1]
     without_comments = re.sub(r"//.*", "", body)
     fields = []
     for type_name, names in re.findall(r"(?:const )?(\w+\*?) ([\w, ]+);", without_comments):
