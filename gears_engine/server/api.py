@@ -130,7 +130,7 @@ class Api:
 
     async def retrieve_model(self, model: str) -> Response:
         """The same, by its name."""
-        if model != self.spec.name:
+        if not self.spec.answers_to(model):
             raise Refusal(404, "model_not_found", f"this server has only the model {self.spec.name!r}")
         return json_response(self._model())
 

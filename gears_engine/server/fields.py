@@ -88,7 +88,7 @@ def _put(given: Fields, name: str, value: Any, sent_name: str) -> None:
 
 
 def _require_our_kind_of_video(given: Fields, spec: ModelSpec) -> None:
-    if given.get("model", spec.name) != spec.name:
+    if not spec.answers_to(given.get("model", spec.name)):
         message = f"this server has only the model {spec.name!r}, not {given['model']!r}"
         raise Refusal(404, "model_not_found", message, param="model")
     for name, only_value in {"fps": spec.fps, "n": 1}.items():
