@@ -12,7 +12,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from gears_engine import Engine
+from gears_engine import Engine, Tuning
 from gears_engine.startup import kernel_choice
 from gears_kernels import selection
 
@@ -23,7 +23,9 @@ def with_kernels(probe, *more):
 
 def video():
     small = {"method": "base", "size": (32, 16), "frames": 9, "steps": 2, "negative_prompt": "dull"}
-    with Engine.from_pretrained(sys.argv[1], device="cpu", reward="mini", **small) as engine:
+    # A self-check would be slow here, and would hide a faulty kernel by replacing it.
+    tuning = Tuning(self_check=False)
+    with Engine.from_pretrained(sys.argv[1], device="cpu", reward="mini", tuning=tuning, **small) as engine:
         return engine.generate("a koala").video.astype(int)
 
 wanted = video()
