@@ -30,7 +30,9 @@ class StoredWeights:
     def read(self, name: str) -> Tensor:
         if name in self._kept:
             return self._kept[name]
-        weight = staging.to_device(self._tensors[name], self.device).float()
+        stored = self._tensors[name]
+        weight = torch.empty(stored.shape, dtype=torch.float32, device=self.device)
+        staging.copy_all([(weight, stored)])  # On all threads, since a large model is read several times over.
         weight = self._with_loras(name, weight)
         if weight.nbytes <= self._spare_bytes:
             self._spare_bytes -= weight.nbytes
