@@ -17,6 +17,7 @@ from gears_engine.core import plugins
 
 _STOP_SECONDS = 8
 """How long a command has to stop by itself after a signal."""
+_KILL_SECONDS = 0.5
 _NEVER = 2**30
 _SWITCH_SECONDS = 0.0005
 _OPTIONAL_LIBRARIES = ("accelerate", "bitsandbytes", "hqq", "librosa", "peft", "scipy", "sklearn", "torchao")
@@ -132,4 +133,18 @@ def _exit_after_signal(signals: socket.socket, status: int) -> None:
         if number in (signal.SIGINT, signal.SIGTERM):
             break
     time.sleep(_STOP_SECONDS)
-    os._exit(status)
+    try:
+        _kill_child_processes()
+    finally:
+        os._exit(status)
+
+
+def _kill_child_processes() -> None:
+    """Nothing has closed them. A local MLLM that is still loading would go on, and keep its GPU memory."""
+    import psutil
+
+    children = psutil.Process().children(recursive=True)
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    psutil.wait_procs(children, timeout=_KILL_SECONDS)

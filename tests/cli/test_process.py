@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import psutil
+
 PROGRAM = """
 import atexit, sys, threading
 from gears_engine.cli import main
@@ -43,3 +45,23 @@ def test_a_run_skips_pythons_teardown_unless_the_users_code_may_need_it(tmp_path
     (tmp_path / "own.py").write_text("log = open('log', 'w')\nlog.write('unflushed')\ndef score(*_): return 1")
     assert output("--reward=own.py:score") == "Python went on\nthe handler ran\n"
     assert (tmp_path / "log").read_text() == "unflushed"
+
+
+DEAF = """
+import os, signal, subprocess, sys, time
+from gears_engine.cli import process
+
+process._STOP_SECONDS = 0.1
+process.take_over(status_after_signal=130)
+child = subprocess.Popen(["sleep", "60"], start_new_session=True, stdout=subprocess.DEVNULL)
+print(child.pid, flush=True)
+signal.signal(signal.SIGINT, lambda *_: None)
+os.kill(os.getpid(), signal.SIGINT)
+time.sleep(60)
+"""
+
+
+def test_a_command_that_misses_its_interrupt_takes_its_child_processes_with_it():
+    process = subprocess.run([sys.executable, "-c", DEAF], stdout=subprocess.PIPE, timeout=30)
+    assert process.returncode == 130
+    assert not psutil.pid_exists(int(process.stdout))
