@@ -1,10 +1,12 @@
 import signal
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
 from gears_engine import Engine
+from tests.support.own_code import forget_code
 from tests.support.plugins import ColourReward, Suffixer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -26,6 +28,15 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GEARS_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_plugins_left_behind(tmp_path_factory):
+    """Loading a plug-in makes its folder importable, where it would hide a later test's module of the same name."""
+    yield
+    scratch = str(tmp_path_factory.getbasetemp())
+    for folder in [entry for entry in sys.path if entry.startswith(scratch)]:
+        forget_code(folder)
 
 
 @pytest.fixture(scope="session")
