@@ -11,6 +11,7 @@ from torch import Tensor
 from gears_engine.mini import PROMPTS, MiniReward
 from gears_engine.mini.measures import Measures
 from gears_engine.mini.vocabulary import SUBJECT, WORDS, named
+from gears_engine.models.tiny_decoder import files as tiny_files
 from gears_engine.models.tiny_decoder.network import TinyNetwork
 from training.clips import FRAMES, SIZE, Clips, at_half_size, to_frames
 from training.distil import GUIDANCE
@@ -20,7 +21,6 @@ from training.tiny_decoder import tiny_decode
 
 FPS = 8
 FEW_STEP_FOLDER = "transformer_4step"
-TINY_DECODER_FILE = "tiny_decoder.safetensors"
 SUFFIXES = ("", ", fast, smoothly, sharp")
 SHOWN = 12
 
@@ -122,7 +122,7 @@ def _evaluate_latents(pipeline: WanPipeline, folder: Path, samples: int) -> list
     """Reports their spectrum, and how near the tiny decoder comes to the VAE's. Returns its frames."""
     latents, _ = normalised_latents(pipeline.vae, samples, halved=False)
     mean, std = statistics_of(pipeline.vae)
-    network = TinyNetwork.from_tensors(load_file(folder / TINY_DECODER_FILE)).to(latents.device)
+    network = TinyNetwork.from_tensors(load_file(folder / tiny_files.OWN_FILE)).to(latents.device)
     preview = tiny_decode(network, latents).clamp(-1, 1)
     psnr = _psnr(preview, pipeline.vae.decode(latents * std + mean).sample)
     scale, exponent = fit_power_law(latents)

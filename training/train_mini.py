@@ -11,9 +11,10 @@ from diffusers import AutoencoderKLWan, DPMSolverMultistepScheduler, WanPipeline
 from safetensors.torch import save_file
 from transformers import UMT5EncoderModel
 
+from gears_engine.models.tiny_decoder import files as tiny_files
 from training.captions import caption_table, embed, new_text_encoder, new_tokenizer
 from training.distil import distil
-from training.evaluate import FEW_STEP_FOLDER, TINY_DECODER_FILE, evaluate
+from training.evaluate import FEW_STEP_FOLDER, evaluate
 from training.examples import BothSizes
 from training.fit import Budget
 from training.flow import new_transformer, train_flow
@@ -123,7 +124,7 @@ def distil_stage(args: argparse.Namespace) -> None:
 def tiny_stage(args: argparse.Namespace) -> None:
     vae = load(AutoencoderKLWan, args.out / "vae", args)
     network = train_tiny_decoder(vae, math.ceil(args.clips / 4), budget_of("tiny", args))
-    save_file(network.half().state_dict(), args.out / TINY_DECODER_FILE)
+    save_file(network.half().state_dict(), args.out / tiny_files.OWN_FILE)
 
 
 def save_in_16_bits(model: Any, folder: Path) -> None:

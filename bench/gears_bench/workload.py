@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from gears_engine import Engine, Item, Reward, Tuning, mini
 from gears_engine.cli.options import settings_from
 from gears_engine.core.pictures import Picture
 from gears_engine.core.settings import at_speed
+from gears_engine.host.allocator import free_garbage
 from gears_engine.models.catalog import describe
 from gears_engine.models.spec import ModelSpec
 from gears_engine.models.tiny_decoder import files as tiny_files
@@ -153,8 +153,7 @@ class Workload:
 
     def release_memory(self) -> None:
         """Free what an earlier contender left behind, so that it does not count towards the next one's peak."""
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_garbage()
 
     def timed(self, work: Callable[[], T]) -> tuple[float, T]:
         self.synchronize()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import gc
 import hashlib
 import json
 import subprocess
@@ -54,6 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     from gears_bench.random_weights import random_picture
     from gears_bench.scripted_text import NEGATIVE_PROMPT
     from gears_engine.core.video import read_video
+    from gears_engine.host.allocator import free_garbage
     from gears_engine.runs.manifest import read_manifest
     from gears_engine.runs.results import read_results
     from gears_engine.startup.hardware import choose_device
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     if spec.is_named and spec.defaults.timesteps:
         raise InputError("name the model that this one is distilled from, and give its --timesteps")
     flags += save_checkpoints(arguments.folder, spec, device, local_mllm=arguments.local_mllm, fp32=arguments.fp32)
-    _release_gpu_memory()
+    free_garbage()  # What writing the checkpoints left behind would be missing from the command's plan.
     ballast = _fill_all_but(arguments.cap, device) if arguments.cap else None
 
     with tempfile.TemporaryDirectory() as folder:
@@ -99,14 +99,6 @@ def run(arguments: argparse.Namespace) -> None:
     }
     setup = {"model": spec.name, "cap_gib": arguments.cap, **environment}
     output.show({"setup": setup, **figures}, arguments)
-
-
-def _release_gpu_memory() -> None:
-    """What writing the checkpoints has left behind would be missing from the command's memory plan."""
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _fill_all_but(cap_gib: float, device: torch.device) -> torch.Tensor:

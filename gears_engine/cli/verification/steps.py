@@ -1,6 +1,5 @@
 """The steps of `gears verify`. A step that fails becomes a row of the report, and the others still run."""
 
-import gc
 import resource
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -18,6 +17,7 @@ from gears_engine.core.result import Result
 from gears_engine.core.types import Case
 from gears_engine.core.video import keyframes
 from gears_engine.engine import Engine
+from gears_engine.host.allocator import free_garbage
 from gears_engine.rewards.videoalign import FetchedVideoAlign
 from gears_engine.runtime.executor import DeviceExecutor
 from gears_engine.startup.choices import Choices
@@ -35,7 +35,7 @@ _REPLY_CHARACTERS_SHOWN = 120
 def verify(choices: Choices) -> Report:
     report = Report()
     _compare_with_libraries(choices, report)
-    _release_memory()
+    free_garbage()
     with _step("search", report), Engine(open_session(choices)) as engine:
         _note_start_up(engine, report)
         result = _time_search(engine, report)
@@ -72,18 +72,18 @@ def _compare_with_libraries(choices: Choices, report: Report) -> None:
     if seen is None:
         return
 
-    _release_memory()
+    free_garbage()
     with _step("text encoder", report):
         _note_findings(thorough.judge_text_encoder(fetched.model, seen), report)
 
-    _release_memory()
+    free_garbage()
     with _step("pass, decode and rollout", report):
         _note_findings(thorough.judge_video_model(fetched.model, seen), report)
 
     if not isinstance(fetched.reward, FetchedVideoAlign):
         report.skip("reward", "only VideoAlign has a reference to compare it with")
         return
-    _release_memory()
+    free_garbage()
     with _step("reward", report):
         _note_findings(thorough.judge_reward(fetched.reward.files, seen, plan.spec.fps), report)
 
@@ -184,8 +184,3 @@ def _ask_mllm(engine: Engine, result: Result, report: Report) -> None:
     reply = (diagnosis.prompt or "").strip()
     detail = reply[:_REPLY_CHARACTERS_SHOWN] or diagnosis.reason
     report.add("MLLM reply", passed=bool(reply), detail=detail)
-
-
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
