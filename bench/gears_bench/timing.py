@@ -12,6 +12,7 @@ from gears_bench.compiles import count_compiles
 from gears_bench.output import Figures
 from gears_bench.workload import Job, Workload
 from gears_engine import Engine, Item, Settings, Tuning
+from gears_engine.core.pictures import Picture
 from gears_engine.search.planning import planned_cost
 
 _SUSTAINED_FLOPS = 1.4e15
@@ -154,10 +155,11 @@ def _warm_up_changes(settings: Settings) -> dict[str, Any]:
 
 
 def _warm_up_item(job: Job) -> Item:
-    """As long as the job's first prompt, but another, so that no timed prompt is in the cache."""
-    words = job.items[0].prompt.split()
-    backwards = " ".join(reversed(words))
-    return Item(f"{len(job.items)} {backwards}", image=job.items[0].image)
+    """As long as the job's first prompt, but another, so that no timed prompt or image is in the cache."""
+    first = job.items[0]
+    backwards = " ".join(reversed(first.prompt.split()))
+    upside_down = None if first.image is None else Picture.of(first.image.pil().rotate(180))
+    return Item(f"{len(job.items)} {backwards}", image=upside_down)
 
 
 def _timed(
