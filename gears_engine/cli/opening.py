@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from gears_engine.cli import process
+from gears_engine.cli import process, quick_imports
 from gears_engine.core.pictures import Picture
 from gears_engine.core.stages import stage
+from gears_engine.host import collector
 from gears_engine.host.early_context import create_context_in_background
 
 if TYPE_CHECKING:
@@ -18,17 +19,15 @@ def open_engine(options: dict[str, Any], first_image: Picture | None = None) -> 
 
     The reward and a local MLLM may still be loading when it returns: see `Engine.ready`.
     """
-    create_context_in_background(options["device"])
+    may_use_a_gpu = create_context_in_background(options["device"]) is not None
     process.switch_threads_often()
-    with process.without_full_collections():
-        with stage("importing the engine"):
+    quick_imports.cache_package_scan()
+    with collector.freezing_imports(process.is_owned()):
+        with stage("importing the engine"), collector.importing():
+            if may_use_a_gpu:
+                quick_imports.hash_triton_in_background()
             from gears_engine.engine import Engine
             from gears_engine.startup.choices import checked_choices
             from gears_engine.startup.session import open_session
-        process.set_aside_live_objects(collect_first=False)
 
-        session = open_session(checked_choices(**options), first_image=first_image, hurried=True)
-        engine = Engine(session)
-        with stage("collecting garbage"):
-            process.set_aside_live_objects(collect_first=True)
-    return engine
+        return Engine(open_session(checked_choices(**options), first_image=first_image, hurried=True))

@@ -1,15 +1,13 @@
 """Makes the process start and end promptly, whatever its threads are doing. Only for a command that owns it."""
 
 import atexit
-import gc
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -18,13 +16,7 @@ from gears_engine.core import plugins
 _STOP_SECONDS = 8
 """How long a command has to stop by itself after a signal."""
 _KILL_SECONDS = 0.5
-_NEVER = 2**30
 _SWITCH_SECONDS = 0.0005
-_OPTIONAL_LIBRARIES = ("accelerate", "bitsandbytes", "hqq", "librosa", "peft", "scipy", "sklearn", "torchao")
-"""diffusers and transformers import these if they are installed, which takes seconds.
-
-Any other that they import, and that itself needs one of these, must be listed too.
-"""
 
 
 @dataclass
@@ -59,39 +51,14 @@ def take_over(status_after_signal: int) -> None:
     watcher.start()
 
 
-def hide_optional_libraries() -> None:
-    """From here on they count as not installed. A user's own code may need them, so with any they stay."""
-    if _THIS.is_owned and not plugins.is_any_loaded():
-        for name in _OPTIONAL_LIBRARIES:
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Python's way to bar an import.
+def is_owned() -> bool:
+    return _THIS.is_owned
 
 
 def switch_threads_often() -> None:
     """Each call into torch gives up the interpreter. Beside a busy thread, getting it back takes 5 ms by default."""
     if _THIS.is_owned:
         sys.setswitchinterval(_SWITCH_SECONDS)
-
-
-@contextmanager
-def without_full_collections() -> Iterator[None]:
-    """For start-up, where the collector's walks through the libraries' objects take about a second."""
-    if not _THIS.is_owned:
-        yield
-        return
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0], thresholds[1], _NEVER)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-def set_aside_live_objects(*, collect_first: bool) -> None:
-    """No later collection walks through them. Garbage among them would stay, so collect if it may hold weights."""
-    if _THIS.is_owned:
-        if collect_first:
-            gc.collect()
-        gc.freeze()
 
 
 def skip_teardown() -> None:

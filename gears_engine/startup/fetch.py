@@ -1,6 +1,5 @@
 """Phase 2: get all that loading needs onto this machine, which is kernels that work and the files of the models."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +8,6 @@ from gears_engine.core.tuning import Tuning
 from gears_engine.models.model_files import ModelFiles
 from gears_engine.rewards import FetchedReward
 from gears_engine.startup import kernel_choice, preflight
-from gears_engine.startup.imports import overlapping_imports
 from gears_engine.startup.needs import Needs, check_own_files, fetch_model
 from gears_engine.startup.plan import Plan
 from gears_kernels.ops import LINEARS, Ops
@@ -30,8 +28,7 @@ def fetch_all(plan: Plan, hurried: bool = False) -> Fetched:
     choices = plan.choices
 
     spec.with_negative_prompt(plan.settings)  # This puts it in the cache, if it is the model's own.
-    importing = overlapping_imports(spec) if hurried else nullcontext()
-    with importing, stage("kernel self-tests"):
+    with stage("kernel self-tests"):
         ops, tuning = kernel_choice.choose_kernels(
             spec, plan.device, choices.speed, choices.tuning, plan.settings.geometry, hurried
         )

@@ -1,13 +1,12 @@
 """Remembers that this machine's kernels passed their self-tests, so that a later command need not repeat them."""
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from gears_engine.checks.self_check import code_digest
 from gears_engine.host.early_context import driver_version
+from gears_engine.host.packages import installed_packages
 from gears_engine.startup.environment import device_name
 from gears_engine.weights.measurements import measured_once
 from gears_kernels.kernel import Probe
@@ -48,9 +47,4 @@ def _setup(probe: Probe) -> list[Any]:
     """All else that a kernel's values depend on."""
     driver = driver_version() if probe.device.type == "cuda" else None
     shapes = [str(probe.dtype), probe.heads, probe.head_dim]
-    return [device_name(probe.device), driver, _installed_packages(), code_digest(), shapes]
-
-
-def _installed_packages() -> list[str]:
-    """These folders' names hold the versions. Reading every package's metadata would be slow."""
-    return sorted({info.name for folder in sys.path for info in Path(folder).glob("*.dist-info")})
+    return [device_name(probe.device), driver, installed_packages(), code_digest(), shapes]

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -13,6 +14,7 @@ import torch
 
 from gears_engine.core.errors import CheckpointError
 from gears_engine.core.stages import stage
+from gears_engine.host import collector
 from gears_engine.weights import layouts, text_encoder
 from gears_engine.weights.experts import TRANSFORMER_PARTS, require_own_files
 from gears_engine.weights.fp8_scales import with_scales
@@ -21,10 +23,10 @@ from gears_engine.weights.identities import LoraChoice
 from gears_engine.weights.loading import Loader, loading_threads, without_weights
 from gears_engine.weights.lora import Lora, merged, read_lora
 from gears_engine.weights.memory import Plan
-from gears_engine.weights.stored_model import StoredModel, transformer_folders
+from gears_engine.weights.stored_model import Networks, StoredModel, transformer_folders
 from gears_engine.weights.tensor_names import under_diffusers_names
 from gears_engine.weights.tensors import Stored, Weights, misfits, read_file, read_tensors, require_fit
-from gears_engine.weights.tokenizer import load_tokenizer
+from gears_engine.weights.tokenizer import load_tokenizer, require_tokenizer_files
 
 PARTS = ("transformer", "vae", "text_encoder")
 _LEFTOVER_KEYS = {"clip_output"}
@@ -162,7 +164,7 @@ def load_modules(
     """
     parts = parts_of(spec)
     fine_tunes = {"transformer": transformer, "transformer_2": transformer_2}
-    tokenizer = read_tokenizer(spec, folder)
+    require_tokenizer_files(folder / spec.layout.tokenizer_folder)
     stored = {part: read_part(spec, folder, part, fine_tunes.get(part)) for part in parts}
     plan = plan or Plan()
     encoder_on_host = text_encoder.host_pieces(stored["text_encoder"].tensors, dtype, plan.text_encoder_bytes)
@@ -178,7 +180,10 @@ def load_modules(
     with loading_threads() as threads:
         for loader in loaders.values():
             loader.start(threads)
-        with stage("model classes"):
+        with stage("importing diffusers and transformers"):
+            _import_classes(spec.networks)
+        with stage("the tokenizer and the empty modules"):
+            tokenizer = read_tokenizer(spec, folder)
             modules = {part: empty_module(spec, part, stored[part].config) for part in parts}
         _require_fits(modules, stored, tokenizer, folder)
         with stage("weights"):
@@ -198,6 +203,13 @@ def load_modules(
             modules["text_encoder"], encoder_on_host, device=device, dtype=dtype, keep_fp32=keep_fp32
         )
     return Modules(tokenizer=tokenizer, offloaded_encoder=offloaded_encoder, **modules)
+
+
+def _import_classes(networks: Networks) -> None:
+    """On a thread of its own, because some libraries hold on to their importer's frames, and so to its weights."""
+    names = (networks.text_encoder, networks.transformer, networks.vae)
+    with collector.importing(), ThreadPoolExecutor(1, "gears-import") as thread:
+        list(thread.map(resolve_name, names))
 
 
 def _transformer_loader(

@@ -71,9 +71,16 @@ def opaque(
     `mutates` names the argument that `fused` changes in place.
     """
     mutated = [mutates] if mutates else []
-    operator = torch.library.custom_op(f"gears::{name}", fused, mutates_args=mutated)
-    operator.register_fake(shapes)
-    return getattr(torch.ops.gears, name).default
+    definition = torch.library.custom_op(f"gears::{name}", fused, mutates_args=mutated)
+    definition.register_fake(shapes)
+    operator = getattr(torch.ops.gears, name).default
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        # The operator costs more than many a launch, and its first call imports the compiler.
+        function = operator if torch.compiler.is_compiling() else fused
+        return function(*arguments, **keywords)
+
+    return call
 
 
 def ceil_div(total: int, piece: int) -> int:

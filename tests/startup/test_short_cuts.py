@@ -50,7 +50,7 @@ def test_kernels_are_compared_once_for_each_setup(device, monkeypatch):
     assert (again.chosen, again.eight_bit, was_compared) == (first.chosen, first.eight_bit, False)
     if device == "cpu":
         assert choose(hurried=False)[1]
-        for changed in ("code_digest", "device_name", "_installed_packages"):
+        for changed in ("code_digest", "device_name", "installed_packages"):
             monkeypatch.setattr(self_tests, changed, lambda *_: "another")
             assert choose()[1]
 
