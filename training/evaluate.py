@@ -13,6 +13,7 @@ from gears_engine.mini.measures import Measures
 from gears_engine.mini.vocabulary import SUBJECT, WORDS, named
 from gears_engine.models.tiny_decoder import files as tiny_files
 from gears_engine.models.tiny_decoder.network import TinyNetwork
+from gears_kernels.error_measures import psnr
 from training.clips import FRAMES, SIZE, Clips, at_half_size, to_frames
 from training.distil import GUIDANCE
 from training.examples import normalised_latents, statistics_of
@@ -112,9 +113,8 @@ def _evaluate_vae(pipeline: WanPipeline, pixels: Tensor) -> list[Tensor]:
     sharpness = [[float(Measures(video).sharpness()) for video in column] for column in columns]
     correlation = torch.tensor(sharpness).corrcoef()[0, 1]
     size = pixels.shape[-1]
-    print(
-        f"  VAE at {size}: PSNR {_psnr(restored, pixels):.1f} dB, sharpness in and out correlate at {correlation:.2f}"
-    )
+    decibels = psnr(restored, pixels, value_range=2)
+    print(f"  VAE at {size}: PSNR {decibels:.1f} dB, sharpness in and out correlate at {correlation:.2f}")
     return columns
 
 
@@ -124,12 +124,7 @@ def _evaluate_latents(pipeline: WanPipeline, folder: Path, samples: int) -> list
     mean, std = statistics_of(pipeline.vae)
     network = TinyNetwork.from_tensors(load_file(folder / tiny_files.OWN_FILE)).to(latents.device)
     preview = tiny_decode(network, latents).clamp(-1, 1)
-    psnr = _psnr(preview, pipeline.vae.decode(latents * std + mean).sample)
+    decibels = psnr(preview, pipeline.vae.decode(latents * std + mean).sample, value_range=2)
     scale, exponent = fit_power_law(latents)
-    print(f"  Tiny decoder: PSNR {psnr:.1f} dB. The latents' power is {scale:.4g} * frequency ** -{exponent:.4g}")
+    print(f"  Tiny decoder: PSNR {decibels:.1f} dB. The latents' power is {scale:.4g} * frequency ** -{exponent:.4g}")
     return [to_frames(preview[:samples])]
-
-
-def _psnr(pixels: Tensor, reference: Tensor) -> float:
-    squared_error = ((pixels - reference) / 2).square().mean()  # Pixels span a range of 2.
-    return float(-10 * squared_error.log10())

@@ -1,7 +1,6 @@
 """How far the engine and 16-bit diffusers each are from diffusers in fp32."""
 
 import asyncio
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,16 +15,13 @@ from gears_bench.workload import Workload
 from gears_engine import Engine
 from gears_engine.models.stock import from_stock, to_stock
 from gears_engine.search import Context
-from gears_kernels.error_measures import relative_error
+from gears_kernels.error_measures import psnr, relative_error
 from gears_kernels.solver_step import keyed_noise
 
 
-def psnr(found: Tensor, wanted: Tensor) -> float:
-    """In dB, of frames in -1 .. 1."""
-    error = found.clamp(-1, 1) - wanted.clamp(-1, 1)
-    mean_square = float(error.square().mean())
-    peak_to_peak = 2
-    return 10 * math.log10(peak_to_peak**2 / max(mean_square, 1e-20))
+def _video_psnr(found: Tensor, wanted: Tensor) -> float:
+    """Of frames that are nominally in -1 .. 1."""
+    return psnr(found.clamp(-1, 1), wanted.clamp(-1, 1), value_range=2)
 
 
 class _Upcast(torch.nn.Module):
@@ -82,11 +78,11 @@ def against_fp32(workload: Workload, engine: Engine, steps: int = 3) -> dict[str
             video = exact.decode_latent(wanted)
         theirs = {
             "rollout_error": relative_error(roll_out(stock), wanted),
-            "decode_psnr": psnr(stock.decode_latent(wanted), video),
+            "decode_psnr": _video_psnr(stock.decode_latent(wanted), video),
         }
 
     flat = from_stock(wanted)
     workload.synchronize()
-    decode_psnr = worker.call(lambda: psnr(backbone.decode(flat, settings.geometry), video)).result()
+    decode_psnr = worker.call(lambda: _video_psnr(backbone.decode(flat, settings.geometry), video)).result()
     ours = {"rollout_error": relative_error(to_stock(state[0], grid), wanted), "decode_psnr": decode_psnr}
     return {"engine": ours, "16-bit diffusers": theirs}

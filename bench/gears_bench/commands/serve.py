@@ -22,32 +22,36 @@ from gears_engine.core.items import Item
 if TYPE_CHECKING:
     from gears_engine.engine import Engine
 
+_CHOSEN_BY_THE_WORKLOAD = ("prompts", "image", "lora", "transformer", "reward", "mllm_url", "mllm_model")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     trials.add_arguments(parser)
     parser.add_argument("--rounds", type=int, default=2, metavar="N", help="times that each side makes them all (2)")
     parser.add_argument("--clients", type=int, metavar="N", help="each has one job at a time (one for each search)")
     parser.add_argument("--samples", type=int, default=5, metavar="N", help="one-sample requests of each kind (5)")
+    parser.add_argument(
+        "--random-weights", action="store_true", help="use the models, prompts and MLLM of gears-bench search"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from gears_engine.cli.opening import open_engine
     from gears_engine.runs.folder import RunFolder
     from gears_engine.server.address import bound_socket
     from gears_engine.server.limits import Limits
     from gears_engine.server.service import serving
     from gears_engine.startup.background import in_background
 
-    items = trials.items(arguments)
-    clients = len(items) if arguments.clients is None else arguments.clients
-    if min(arguments.rounds, arguments.samples, clients) < 1:
-        raise InputError("--rounds, --clients and --samples must be at least 1")
+    clients = arguments.searches if arguments.clients is None else arguments.clients
+    if min(arguments.searches, arguments.rounds, arguments.samples, clients) < 1:
+        raise InputError("--searches, --rounds, --clients and --samples must be at least 1")
     logging.getLogger("gears_engine.server").setLevel(logging.WARNING)
 
     with ExitStack() as resources:
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory()))
         other_process = resources.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        engine = resources.enter_context(open_engine(options.engine_from(arguments), items[0].image))
+        engine, items = _with_random_weights(arguments) if arguments.random_weights else _as_the_server_would(arguments)
+        resources.enter_context(engine)
         engine.ready.result()
         folder = resources.enter_context(RunFolder(scratch / "jobs"))
         bound = resources.enter_context(bound_socket("127.0.0.1", 0, has_key=False))
@@ -62,7 +66,25 @@ def run(arguments: argparse.Namespace) -> None:
         figures = bench.throughput(items, rounds=arguments.rounds, clients=clients)
         figures |= bench.latency(items, arguments.samples)
     setup = {"model": arguments.model, "searches": len(items), "clients": clients, **engine.environment}
+    setup["random_weights"] = arguments.random_weights
     output.show({"setup": setup, **figures}, arguments)
+
+
+def _as_the_server_would(arguments: argparse.Namespace) -> tuple[Engine, list[Item]]:
+    from gears_engine.cli.opening import open_engine
+
+    items = trials.items(arguments)
+    return open_engine(options.engine_from(arguments), items[0].image), items
+
+
+def _with_random_weights(arguments: argparse.Namespace) -> tuple[Engine, list[Item]]:
+    from gears_bench.workload import Workload
+
+    for name in _CHOSEN_BY_THE_WORKLOAD:
+        if getattr(arguments, name):
+            raise InputError(f"--random-weights cannot be used with --{name.replace('_', '-')}")
+    workload = Workload(arguments)
+    return workload.engine(), workload.items(arguments.searches)
 
 
 class _Bench:

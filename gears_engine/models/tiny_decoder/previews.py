@@ -1,13 +1,12 @@
 """Loads an engine's tiny decoder on first use, and decides once whether it can be trusted."""
 
 import logging
-import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from gears_engine.core.errors import CheckpointError, GearsError
+from gears_kernels.error_measures import psnr
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class Previews:
         if tiny_video.shape != full_video.shape:
             self._refuse("the tiny decoder makes videos of another size than the model's own")
             return
-        decibels = _psnr(tiny_video, full_video)
+        decibels = psnr(tiny_video, full_video, value_range=255)
         if decibels >= LEAST_PSNR:
             self.is_trusted = True
         else:
@@ -64,10 +63,3 @@ class Previews:
         self.refusal = reason
         self._decoder = None
         log.warning("Candidates are ranked on the full decoder: %s", reason)
-
-
-def _psnr(found: Tensor, wanted: Tensor) -> float:
-    # Frame by frame, since a whole video in fp32 can take over a gigabyte.
-    errors = [(ours.float() - theirs).square().mean() for ours, theirs in zip(found, wanted, strict=True)]
-    mean_square = float(torch.stack(errors).mean())
-    return 10 * math.log10(255**2 / mean_square) if mean_square else math.inf
