@@ -36,7 +36,8 @@ def reference(
 
 
 def activation(total: Tensor, gain: Tensor) -> Tensor:
-    normed = F.normalize(total, dim=-1).mul_(gain)
+    """It overwrites `total`."""
+    normed = F.normalize(total, dim=-1, out=total).mul_(gain)
     return F.silu(normed, inplace=True)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gears_kernels._triton import tl, triton
@@ -19,11 +18,19 @@ def reference(qkv: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:
     `qkv` is [rows, tokens, 3, heads, head_dim], `weight` [2, heads, head_dim], and `rope` [tokens, head_dim] holds
     the cosine and sine of each pair of channels side by side.
     """
-    normed = F.rms_norm(qkv[:, :, :2].float(), qkv.shape[-2:], eps=eps) * weight
-    even, odd = normed.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = rope[:, None, None].unflatten(-1, (-1, 2)).unbind(-1)
-    rotated = torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1)
-    return rotated.flatten(-2).to(qkv.dtype)
+    queries_and_keys = qkv[:, :, :2].flatten(-2)
+    width = queries_and_keys.shape[-1]
+    # A CPU runs this too, so it reads the values few times: `rms_norm` alone would take longer than all of it.
+    lengths = torch.linalg.vector_norm(queries_and_keys, dim=-1, keepdim=True, dtype=torch.float32)
+    inverse_rms = (lengths.square() / width + eps).rsqrt()
+    normed = (queries_and_keys * inverse_rms).unflatten(-1, qkv.shape[-2:]).mul_(weight)
+    _as_complex(normed).mul_(_as_complex(rope)[:, None, None])
+    return normed.to(qkv.dtype)
+
+
+def _as_complex(values: Tensor) -> Tensor:
+    """A view in which rotating a pair of channels is one product."""
+    return torch.view_as_complex(values.unflatten(-1, (-1, 2)))
 
 
 @triton.jit

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -29,15 +28,13 @@ def reference(
     That comes with its token scales, and in FP8 if `quantise`.
     `x` and `update` are [rows, tokens, width]. The others are fp32, [rows, width] or [width].
     """
-    total = x.float()
+    total = x.float()  # In fp32 that is `x` itself, and the copies below do nothing.
     if update is not None and gate is not None:
-        total = torch.addcmul(total, update.float(), gate.unsqueeze(-2))
-        x.copy_(total)
+        x.copy_(total.addcmul_(update.float(), gate.unsqueeze(-2)))
     elif update is not None:
-        total = total + update
-        x.copy_(total)
+        x.copy_(total.add_(update))
     normed = F.layer_norm(total, x.shape[-1:], eps=eps)
-    normed = torch.addcmul(shift.unsqueeze(-2), normed, scale.unsqueeze(-2))
+    normed.mul_(scale.unsqueeze(-2)).add_(shift.unsqueeze(-2))
     if quantise:
         return fp8.reference(normed)
     return fp8.unscaled(normed.to(x.dtype))
