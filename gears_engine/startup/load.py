@@ -17,6 +17,7 @@ from gears_engine.models.tiny_decoder.loading import previews_for
 from gears_engine.startup import hardware
 from gears_engine.startup.checked_backbone import build_checked_backbone
 from gears_engine.startup.fetch import Fetched
+from gears_engine.startup.first_use import loading_torch_kernels
 from gears_engine.startup.plan import Plan
 from gears_engine.weights.checkpoint import load_modules
 from gears_kernels.ops import LINEARS
@@ -49,16 +50,17 @@ def load_models(plan: Plan, fetched: Fetched, load_reward: bool = True) -> Model
     if placement.is_tight:
         allocator.avoid_fragmentation()
     allocator.log_usage("before loading", plan.device)
-    modules = load_modules(
-        plan.spec,
-        files.folder,
-        plan.device,
-        plan.dtype,
-        loras=files.loras,
-        plan=placement,
-        transformer=files.transformer,
-        transformer_2=files.transformer_2,
-    )
+    with loading_torch_kernels(plan.device, plan.dtype):
+        modules = load_modules(
+            plan.spec,
+            files.folder,
+            plan.device,
+            plan.dtype,
+            loras=files.loras,
+            plan=placement,
+            transformer=files.transformer,
+            transformer_2=files.transformer_2,
+        )
     offloaded_encoder = modules.offloaded_encoder
     with stage("backbone and self-check"), hardware.as_current(plan.device):
         checked = build_checked_backbone(files, modules, fetched.ops, fetched.tuning)

@@ -1,5 +1,6 @@
 """The work that a command leaves out or puts off at start-up, and that none of it changes a result."""
 
+import importlib.metadata
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,12 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gears_engine.cli import main
+from gears_engine.cli import main, process, quick_imports
 from gears_engine.core.tuning import Tuning
 from gears_engine.models.catalog import describe
 from gears_engine.runs.results import read_results
 from gears_engine.runtime.graphs import Graphs
 from gears_engine.startup import self_tests
+from gears_engine.startup.first_use import use_common_operations
 from gears_engine.startup.kernel_choice import choose_kernels
 from gears_kernels import selection
 from gears_kernels.kernel import Probe
@@ -24,6 +26,22 @@ GEARS_AND_ITS_IMPORTS = """
 import atexit, sys
 from gears_engine.cli import main
 atexit.register(lambda: print([name for name in ("accelerate", "scipy") if sys.modules.get(name)]))
+sys.exit(main())
+"""
+GEARS_AND_ITS_LEFTOVERS = """
+import gc, sys
+from gears_engine.cli import main, opening
+open_engine = opening.open_engine
+
+def open_and_look(*arguments):
+    engine = open_engine(*arguments)
+    is_frozen = gc.get_freeze_count() > 100_000
+    gc.unfreeze()
+    leftovers = [each for each in gc.get_objects() if type(each).__name__ == "WanTransformer3DModel"]
+    print(is_frozen, gc.isenabled(), len(leftovers))
+    return engine
+
+opening.open_engine = open_and_look
 sys.exit(main())
 """
 
@@ -83,9 +101,9 @@ def test_a_command_prepares_only_the_steps_that_it_takes(tmp_path, monkeypatch, 
     assert set(prepared) < all_forms
 
 
-def run_in_own_process(*arguments):
-    """The optional libraries that it imported."""
-    command = [sys.executable, "-c", GEARS_AND_ITS_IMPORTS, "generate", *arguments]
+def run_in_own_process(*arguments, program=GEARS_AND_ITS_IMPORTS):
+    """The last line that it prints, which by default lists the optional libraries that it imported."""
+    command = [sys.executable, "-c", program, "generate", *arguments]
     child = subprocess.run(command, capture_output=True, text=True, check=False)
     assert child.returncode == 0, child.stderr
     return child.stdout.splitlines()[-1]
@@ -106,3 +124,50 @@ def test_a_users_own_reward_may_import_them_late(tmp_path):
     imported = run_in_own_process(*arguments, f"--reward={tmp_path}/own.py:score", f"--out={tmp_path}/run")
     assert "scipy" in imported
     assert len(list(read_results(tmp_path / "run"))) == 1
+
+
+def test_the_libraries_objects_are_set_aside_but_no_weights_with_them(tmp_path):
+    """Some libraries keep the frames that imported them. The 16-bit weights of such a frame would stay for good."""
+    arguments = ["a red circle", "--model=mini", "--speed=fast", "--no-self-check", *SMALL, f"--out={tmp_path}/run"]
+    assert run_in_own_process(*arguments, program=GEARS_AND_ITS_LEFTOVERS) == "True True 0"
+
+
+def test_the_installed_packages_are_scanned_again_only_when_they_change(tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    scan = importlib.metadata.packages_distributions
+    scans = []
+
+    def install(name):
+        info = site / f"{name}-1.0.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+        (info / "top_level.txt").write_text(f"{name}_module\n")
+
+    monkeypatch.setattr(importlib.metadata, "packages_distributions", lambda: scans.append(1) or scan())
+    monkeypatch.setattr(process, "is_owned", lambda: True)
+    quick_imports.cache_package_scan()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(site)])
+        install("koala")
+        found = [importlib.metadata.packages_distributions() for _ in range(2)]
+        install("piano")
+        importlib.invalidate_caches()
+        found.append(importlib.metadata.packages_distributions())
+    only_koala = {"koala_module": ["koala"]}
+    assert found == [only_koala, only_koala, {**only_koala, "piano_module": ["piano"]}]
+    assert len(scans) == 2
+
+
+def test_triton_still_keeps_the_hash_that_a_command_makes_early():
+    cache = pytest.importorskip("triton.runtime.cache")
+    assert cache.triton_key() is cache.triton_key()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_loading_kernels_early_draws_no_random_numbers(device):
+    """Start-up passes over an error in it, so this also shows that it has none."""
+    torch.manual_seed(0)
+    wanted = torch.rand(3, device=device)
+    torch.manual_seed(0)
+    use_common_operations(torch.device(device), torch.bfloat16)
+    assert torch.equal(torch.rand(3, device=device), wanted)
