@@ -16,7 +16,7 @@ from gears_bench.output import Figures
 from gears_bench.workload import Job, Workload
 from gears_engine import Engine, cli
 from gears_engine.cli import opening
-from gears_engine.cli.options import shown
+from gears_engine.cli.options import as_flag
 from gears_engine.core.settings import SPEEDS
 
 _ABOUT_PROMPTS = ("prompts", "words", "has_image")
@@ -62,7 +62,7 @@ def _time_case(workload: Workload, stack: str, runner: Any, case: dict[str, Any]
 
 def _through_cli(workload: Workload, engine: Engine, job: Job) -> float:
     """All of `gears generate` but start-up: the open engine stands in for the one that it would load."""
-    flags = [_as_flag(name, value) for name, value in job.changes.items()]
+    flags = [as_flag(name, value) for name, value in job.changes.items()]
     flags.append(f"--speed={engine.environment['speed']}")
     flags.append(f"--model={workload.spec.name}")
 
@@ -87,8 +87,3 @@ def _through_cli(workload: Workload, engine: Engine, job: Job) -> float:
     if status:
         raise RuntimeError(messages.getvalue())
     return seconds
-
-
-def _as_flag(name: str, value: Any) -> str:
-    flag = f"--{name.replace('_', '-')}"
-    return flag if value is True else f"{flag}={shown(name, value)}"

@@ -176,15 +176,15 @@ def as_flags(arguments: argparse.Namespace) -> list[str]:
 
     flags = []
     for name, value in values.items():
-        if value is True:
-            flags.append(_flag(name))
-        elif value is False:
-            flags.append(_flag(f"no_{name}"))
-        elif isinstance(value, list):
-            flags += [f"{_flag(name)}={entry}" for entry in value]
-        elif value is not None:
-            flags.append(f"{_flag(name)}={value}")
+        entries = value if isinstance(value, list) else [value]
+        flags += [as_flag(name, entry) for entry in entries if entry is not None]
     return flags
+
+
+def as_flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return _flag(name if value else f"no_{name}")
+    return f"{_flag(name)}={shown(name, value) if isinstance(value, tuple) else value}"
 
 
 def shown(name: str, value: Any) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gears_engine.core.declarations import DECLARED, MethodSettings
-from gears_engine.core.errors import InputError, SearchError
+from gears_engine.core.errors import SearchError
 from gears_engine.core.items import Item
 from gears_engine.core.result import Cost
 from gears_engine.core.settings import Settings
@@ -57,6 +56,7 @@ class Context:
         """
         # asyncio would slow down `gears --help`.
         from gears_engine.search.concurrency import Tasks
+        from gears_engine.search.lifecycle import Lifecycle
         from gears_engine.search.time_limit import TimeLimit
 
         if item.negative_prompt is not None:
@@ -67,14 +67,10 @@ class Context:
         self.schedule = self._course.schedule
         self.prompt = item.prompt
         self.image = item.image
-        self.expanded_prompt: str | None = None
-        """What new latents are generated from in place of `prompt`, if the diagnoser expanded it."""
 
         self.cost = Cost()
         self.candidates: list[Candidate] = []
         self.fallbacks: list[Fallback] = []
-        self.cut_short = False
-        """Whether the time limit ended the search."""
 
         seed = item.seeded().seed
         assert seed is not None
@@ -106,52 +102,26 @@ class Context:
             fallbacks=self.fallbacks,
             start=self._tasks.start,
         )
+        self._lifecycle = Lifecycle(
+            settings=settings,
+            tasks=self._tasks,
+            judge=self._judge,
+            rewriter=self._rewriter,
+            time_limit=self._time_limit,
+        )
 
     async def run(self, method: Method) -> Sample:
-        """Run a search, then put the record in an order that does not depend on timing."""
-        try:
-            winner = await self._search_in_time(method)
-            await self._tasks.cancel_all()
-            if winner.candidate.is_preview:
-                winner = await self._decide_in_full(winner)
-        finally:
-            await self._tasks.cancel_all()
-            self._rewriter.forget()
-            self._judge.leader = None
-        # The id's length comes first, so that c10 follows c9.
-        self.candidates.sort(key=lambda each: (each.round, len(each.id), each.id))
-        self.fallbacks.sort(key=lambda each: (each.candidate or "", each.stage, each.reason))
-        return winner
+        return await self._lifecycle.run(lambda: method(self, **keyword_values(method, self.settings)))
 
-    async def _search_in_time(self, method: Method) -> Sample:
-        seconds = self.settings.time_limit
-        if seconds is None:
-            return await self._search(method)
-        search = await self._tasks.until(self._search(method), deadline=self._time_limit.reached())
-        if search.done():
-            return search.result()
+    @property
+    def expanded_prompt(self) -> str | None:
+        """What new latents are generated from in place of `prompt`, if the diagnoser expanded it."""
+        return self._lifecycle.expanded_prompt
 
-        self.cut_short = True
-        self.fallbacks.append(Fallback("time_limit", f"the search was cut short by its limit of {seconds:g} s"))
-        assert self._judge.leader is not None  # The limit is not reached before there is one.
-        return self._judge.leader
-
-    async def _search(self, method: Method) -> Sample:
-        if self.settings.expand_prompt:
-            self.expanded_prompt = await self._rewriter.expand()
-        self._rewriter.note_if_too_long("prompt", self.expanded_prompt or self.prompt)
-        self._rewriter.note_if_too_long("negative prompt", self.settings.negative_prompt or "")
-
-        searching = method(self, **keyword_values(method, self.settings))
-        if not inspect.isawaitable(searching):
-            raise InputError(f"the method {self.settings.method} must be defined with `async def`")
-        return _checked_winner(await searching, self.settings.method)
-
-    async def _decide_in_full(self, winner: Sample) -> Sample:
-        """The tiny decoder has chosen the finalists, and only their full scores choose among them."""
-        finalists, fitness = self._judge.finalists_with(winner)
-        rescored = await self.gather(self._judge.in_full(sample) for sample in finalists)
-        return self.best(rescored, fitness)
+    @property
+    def cut_short(self) -> bool:
+        """Whether the time limit ended the search."""
+        return self._lifecycle.cut_short
 
     # Adding noise. It costs nothing, because it is only noted until the next rollout starts.
 
@@ -426,14 +396,3 @@ def _nearest_step(steps: Sequence[Step], timestep: float) -> Step:
 
 def _passes(legs: Iterable[Leg]) -> int:
     return sum(step.passes for leg in legs for step in leg.steps)
-
-
-def _checked_winner(returned: object, method: str) -> Sample:
-    """A user's method may return anything."""
-    if not isinstance(returned, Sample):
-        found = f"a {type(returned).__name__}"
-    elif returned.is_released:
-        found = "one that it released"
-    else:
-        return returned
-    raise SearchError(f"the method {method} must return a Sample with its video, not {found}")

@@ -1,8 +1,6 @@
-"""The baselines, budgets and users' own methods."""
+"""The baselines and users' own methods."""
 
 import asyncio
-import contextlib
-import itertools
 import math
 import re
 import weakref
@@ -11,21 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
 
-from gears_engine import Engine, InputError, SearchError, Settings, Tuning
-from gears_engine.search import METHODS, planning, settings_read
+from gears_engine import Engine, SearchError, Settings, Tuning
+from gears_engine.search import METHODS
 from gears_engine.search.planning import IdleExecutor, fitted, planned_cost
 from tests.support.plugins import same_result
-from tests.support.scripted import Hurried, Scripted, search
+from tests.support.scripted import Scripted, search, totals
 
 DOCS = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
 BUILT_IN = list(METHODS)
-
-
-def totals(values):
-    return {name: (value, 0, 0) for name, value in values.items()}
 
 
 def update_of(step):
@@ -139,187 +131,6 @@ def test_imagery_weighs_motion_by_the_semantic_distance(distance, best):
 def test_a_baseline_with_no_finite_score_fails(method):
     with pytest.raises(SearchError, match="reward is not finite"):
         search(Scripted(totals({"c0": math.nan})), method=method, population=1, steps=1)
-
-
-searches = st.fixed_dictionaries(
-    {
-        "method": st.sampled_from(BUILT_IN),
-        "steps": st.integers(1, 7),
-        "guidance": st.sampled_from([1, 5]),
-        "keep": st.integers(1, 4),
-        "children": st.integers(1, 3),
-        "lookahead": st.integers(1, 3),
-        "evolve_at": st.sampled_from(["0", "0.1,0.4,0.6,0.9", "0.99"]),
-        "elites": st.none() | st.integers(0, 3),
-    }
-)
-
-
-@given(searches, st.integers(0, 60))
-def test_a_budget_gives_the_largest_search_that_fits_whatever_the_timing(changes, spare):
-    budget = planned_cost(Settings(**changes, population=1)).nfe + spare
-    executors = Hurried(0), Hurried(1)
-    ctx, winner = search(executors[0], **changes, budget=budget)
-    other, other_winner = search(executors[1], **changes, budget=budget)
-    assert (ctx.candidates, winner.candidate) == (other.candidates, other_winner.candidate)
-    assert len({candidate.id for candidate in ctx.candidates}) == len(ctx.candidates)
-
-    passes = ctx.settings.branches * sum(len(rollout.steps) for rollout in executors[0].rollouts)
-    assert passes == ctx.cost.nfe == planned_cost(Settings(**changes, budget=budget)).nfe <= budget
-    larger = planned_cost(Settings(**changes, population=ctx.sizes.population + 1)).nfe
-    assert larger > budget or (changes["method"], ctx.sizes.population) == ("base", 1)
-
-
-def test_the_documented_budgets_are_the_planned_ones():
-    rows = re.findall(r"\| `([\w-]+)` \| (\d+) \| (\d+ \(.*) \|", DOCS)
-    assert len(rows) == 5
-    for method, least, cells in rows:
-        plans = [fitted(Settings(method=method, budget=budget)) for budget in (400, 700, 1000)]
-        assert " | ".join(f"{plan.population} ({planned_cost(plan).nfe:,})" for plan in plans) == cells
-        with pytest.raises(InputError, match=f"needs {least}$"):
-            fitted(Settings(method=method, budget=int(least) - 1))
-
-
-def test_a_budget_keeps_the_sizes_that_were_given():
-    assert fitted(Settings(population=3, budget=5000)).population == 3
-    evolving = fitted(Settings(method="evosearch", offspring=1, budget=1000))
-    assert (evolving.population, evolving.offspring, evolving.elites) == (8, 1, 0)
-    assert fitted(Settings(method="best-of-n", budget=10**6, steps=1)).population == 256
-    with pytest.raises(InputError, match=r"population of 6 .* needs 712"):
-        fitted(Settings(population=6, budget=700))
-
-
-def test_a_method_whose_cost_follows_its_scores_cannot_overspend(monkeypatch):
-    async def greedy(ctx):
-        first = await ctx.draft(0)
-        return await ctx.draft(1) if first.scores.total else first
-
-    monkeypatch.setitem(METHODS, "greedy", greedy)
-    executor = Scripted(totals({"c0": 1}))
-    with pytest.raises(SearchError, match="budget of 150"):
-        search(executor, method="greedy", budget=150)
-    assert len(executor.rollouts) == 1
-
-
-async def until_good(ctx):
-    for number in itertools.count():
-        with contextlib.suppress(Exception):
-            sample = await ctx.draft(number)
-            if sample.scores.total > 2:
-                return sample
-
-
-async def until_good_in_parallel(ctx):
-    for first in itertools.count(step=2):
-        best = ctx.best(await ctx.contest(ctx.draft(number) for number in (first, first + 1)))
-        if best.scores.total > 2:
-            return best
-
-
-@pytest.mark.parametrize("budget", [None, 40])
-@pytest.mark.parametrize("method", [until_good, until_good_in_parallel])
-def test_a_method_that_waits_for_a_score_runs_and_its_plan_is_an_estimate(monkeypatch, method, budget):
-    monkeypatch.setitem(METHODS, "patient", method)
-    changes = {"method": "patient", "steps": 2, "population": 1, "budget": budget}
-    plan = planned_cost(Settings(**changes))
-    assert plan.is_estimate and 0 < plan.nfe <= (budget or 3000)
-    ctx, winner = search(Scripted(totals({"c3": 3})), **changes)
-    assert (winner.candidate.id, ctx.cost.nfe) == ("c3", 16)
-
-
-def test_a_method_that_ends_is_planned_exactly(monkeypatch):
-    monkeypatch.setitem(METHODS, "mine", METHODS["dlbs"])
-    plan = planned_cost(Settings(method="mine", population=6))
-    assert (plan.nfe, plan.is_estimate) == (6 * 296, False)
-    monkeypatch.setattr(planning, "_REQUESTS_PER_MEMBER", 1)
-    assert planned_cost(Settings(method="dlbs", population=1)).nfe == 296
-
-
-OTHER_VALUES = {
-    "budget": 10**6,
-    "size": (64, 32),
-    "frames": 9,
-    "steps": 11,
-    "guidance": 1,
-    "shift": 2,
-    "negative_prompt": "dull",
-    "checkpoints": (1, 0.9, 0.8, 0.7),
-    "alpha": 0,
-    "population": 3,
-    "keep": 1,
-    "edit_ratio": 1,
-    "eta": 0.9,
-    "edit_sampler": "sde",
-    "repair_steps": "nearest",
-    "loop": "paper",
-    "pick": "last",
-    "children": 3,
-    "lookahead": 3,
-    "evolve_at": (0.5,),
-    "offspring": 4,
-    "elites": 1,
-    "mutation": 0.7,
-    "semantic_distance": 2,
-    "reward_weights": (-1, 2, 0),
-    "diagnosis": False,
-    "expand_prompt": True,
-    "keep_candidates": True,
-    "skip_steps": 3,
-    "reuse_guidance": 0.95,
-    "schedule": "cogvideox",
-    "keep_latents": True,
-    "time_limit": 1000,
-    "tiny_decoder": True,
-    "grow_at": 0.9,
-}
-TESTED_ELSEWHERE = {"timesteps", "sampler", "boundary", "guidance_2", "progressive", "set"}
-"""These go only with certain values of the others."""
-
-
-def everything_asked(changes):
-    """What a search asks of its executor, and what it makes of the answers."""
-    executor = Hurried(0)
-    ctx, winner = search(executor, **{"steps": 10, "population": 2, **changes})
-    cases = [replace(case, keyframes=None) for case in executor.cases]
-    return executor.rollouts, cases, executor.expansions, ctx.candidates, winner.candidate
-
-
-@given(st.sampled_from(BUILT_IN), st.sets(st.sampled_from(sorted(OTHER_VALUES)), max_size=5))
-@example("gears", {"edit_sampler"})
-def test_a_setting_that_a_method_does_not_read_changes_nothing(method, changed):
-    chosen = {"method": method, **{name: OTHER_VALUES[name] for name in changed}}
-    read = settings_read(Settings(**chosen))
-    unread = {name: value for name, value in OTHER_VALUES.items() if name not in read}
-    without = {name: value for name, value in chosen.items() if name in read}
-    assert everything_asked(without | unread) == everything_asked(without)
-    assert settings_read(Settings(**without | unread)) == read
-
-
-def test_each_method_reads_its_own_settings_and_a_users_method_all(monkeypatch):
-    every = Settings().as_dict()
-    assert every.keys() == {"method", *OTHER_VALUES, *TESTED_ELSEWHERE}
-    readers = {name: [m for m in BUILT_IN if name in settings_read(Settings(method=m))] for name in every}
-    assert readers["eta"] == readers["diagnosis"] == ["gears"]
-    assert (readers["children"], readers["offspring"]) == (["dlbs"], ["evosearch", "imagery"])
-    # No search looks at these, but the executor does.
-    for name in ("size", "frames", "guidance", "negative_prompt", "keep_candidates", "reuse_guidance"):
-        assert readers[name] == BUILT_IN
-    monkeypatch.setitem(METHODS, "gears", until_good)
-    assert settings_read(Settings()) == every
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"evolve_at": "0.5,0.5"}, "rise strictly"),
-        ({"evolve_at": "1"}, "below 1"),
-        ({"elites": 3, "offspring": 2}, "at most the 2 offspring"),
-        ({"budget": 0}, "budget must be a whole number"),
-    ],
-)
-def test_bad_settings_are_refused_by_name(changes, message):
-    with pytest.raises(InputError, match=message):
-        Settings(**changes)
 
 
 @pytest.mark.parametrize(

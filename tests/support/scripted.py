@@ -143,3 +143,8 @@ def search(executor, seed=42, image=None, hooks=None, defaults=None, **changes):
         winner = runner.run(running)
         executor.seconds = runner.get_loop().time()
     return ctx, winner
+
+
+def totals(values):
+    """Scores for `Scripted`, from each name's total."""
+    return {name: (value, 0, 0) for name, value in values.items()}
