@@ -16,7 +16,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def attending_with(transformer: Any, attend: Attend) -> AbstractContextManager[Any]:
     """A context in which `attend` computes the attention of a diffusers transformer."""
-    processor = next(iter(transformer.attn_processors.values()))
+    processor = next(layer.processor for layer in transformer.modules() if hasattr(layer, "processor"))
     home = sys.modules[type(processor).__module__]
     if hasattr(home, "dispatch_attention_fn"):
         return mock.patch.object(home, "dispatch_attention_fn", lambda q, k, v, **_: attend(q, k, v))

@@ -134,7 +134,8 @@ def _vae_in_transformer_dtype(workload: Workload) -> Any:
 
 def _tuned_transformer(stock: Any, fp8: bool) -> Any:
     transformer = sharing_weights(stock)
-    transformer.fuse_qkv_projections()
+    if hasattr(transformer, "fuse_qkv_projections"):  # AnyFlow's cannot.
+        transformer.fuse_qkv_projections()
     block_lists = [child for name, child in transformer.named_children() if name.endswith("blocks")]
     for blocks in block_lists:
         if fp8:

@@ -16,7 +16,8 @@ from gears_engine.core.types import Frames
 
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike.
 ENCODER_THREADS = 4
-_THREADS_FOR_LARGE_FRAMES = 12
+_THREADS_FOR_LARGE_FRAMES = "threads=16:lookahead-threads=8"
+"""A clip is hardly longer than x264 looks ahead, so the other threads wait for that."""
 _LARGE_FRAME_PIXELS = 640 * 360
 _X264 = {"profile": "high", "preset": "fast", "crf": "16"}
 _VP9 = {"crf": "18", "b": "0", "cpu-used": "4"}
@@ -83,8 +84,8 @@ def _encode_with_ffmpeg(frames: Frames, fps: float, container_name: str) -> byte
 
 def _x264_options(frame_pixels: int) -> dict[str, str]:
     """The bytes depend on the thread count and on some SIMD paths, so neither is left to the machine."""
-    threads = _THREADS_FOR_LARGE_FRAMES if frame_pixels >= _LARGE_FRAME_PIXELS else ENCODER_THREADS
-    return {**_X264, "x264-params": f"threads={threads}:sliced-threads=0:cpu-independent=1"}
+    threads = _THREADS_FOR_LARGE_FRAMES if frame_pixels >= _LARGE_FRAME_PIXELS else f"threads={ENCODER_THREADS}"
+    return {**_X264, "x264-params": f"{threads}:sliced-threads=0:cpu-independent=1"}
 
 
 def _encode_gif(frames: Frames, fps: float) -> bytes:

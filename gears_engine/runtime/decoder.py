@@ -48,12 +48,16 @@ class Decoder:
             self._replays[preview] = graphs.prepare(functools.partial(self._decode_once, preview))
 
     def may_preview(self, state: Tensor) -> bool:
-        """Whether the tiny decoder is trusted. The engine's first finite latent decides that, by a comparison."""
-        previews = self._backbone.previews
-        if previews.needs_check and state[0].isfinite().all():
+        """Whether the tiny decoder is trusted. Unless that is known, the first finite latent decides it."""
+
+        def decode_both() -> tuple[Tensor, Tensor]:
             full_video, _ = self.decode(state)
             tiny_video, _ = self.decode(state, preview=True)
-            previews.check(tiny_video, full_video)
+            return tiny_video, full_video
+
+        previews = self._backbone.previews
+        if previews.needs_check and state[0].isfinite().all():
+            previews.check(decode_both)
         return previews.is_trusted
 
     def decode(self, state: Tensor, preview: bool = False) -> tuple[Tensor, Tensor]:

@@ -27,12 +27,20 @@ class Graphs:
         What it returns is overwritten by the next call of any function from here.
         """
         if self._recorder:
-            # A graph has a pool of its own, and torch's cache cannot be released during the
-            # capture.
-            torch.cuda.empty_cache()
+            _make_room()
             try:
                 return self._recorder.capture(function)
             except RuntimeError as error:
                 log.warning("CUDA graph capture failed, so kernels are launched one by one: %s", error)
                 self._recorder = None
         return function
+
+
+def _make_room() -> None:
+    """A graph has a pool of its own, and torch's cache cannot be released during the capture.
+
+    Releasing it waits for the device, which could otherwise work meanwhile. So where there is ample room, it stays.
+    """
+    free_bytes, _ = torch.cuda.mem_get_info()
+    if free_bytes < torch.cuda.memory_reserved():
+        torch.cuda.empty_cache()

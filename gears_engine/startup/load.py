@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gears_engine.checks.self_check import code_digest
 from gears_engine.core.settings import Settings
 from gears_engine.core.stages import stage
 from gears_engine.core.tuning import Tuning
@@ -65,7 +66,7 @@ def load_models(plan: Plan, fetched: Fetched, load_reward: bool = True) -> Model
     with stage("backbone and self-check"), hardware.as_current(plan.device):
         checked = build_checked_backbone(files, modules, fetched.ops, fetched.tuning)
     backbone = checked.backbone
-    backbone.previews = previews_for(plan.spec, files.folder, backbone)
+    backbone.previews = previews_for(files, backbone, code_digest())
     # The backbone keeps what it needs. The rest would hold on to the weights that 8 bits replace.
     del modules
     tidy_up("after the self-check")

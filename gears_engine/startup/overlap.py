@@ -1,5 +1,6 @@
 """Decides when the reward and a local MLLM may load beside other work, and starts the reward."""
 
+import threading
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -10,11 +11,16 @@ from gears_engine.core.types import Reward
 from gears_engine.diagnosis import LocalDiagnoser
 from gears_engine.rewards import FetchedReward
 from gears_engine.rewards.videoalign import FetchedVideoAlign
+from gears_engine.runtime.worker import resolve
 from gears_engine.startup import background, hardware
 from gears_engine.startup.fetch import Fetched
 from gears_engine.startup.load import Models
 from gears_engine.startup.plan import Plan
 from gears_kernels.ops import LINEARS, Ops
+
+_HEAD_START_SECONDS = 2
+_HEAD_START_SHARE = 0.2
+"""Of a search, so that a short one is not left waiting for its reward."""
 
 
 def with_room_for(mllm: LocalDiagnoser, plan: Plan, ops: Ops) -> Plan:
@@ -38,11 +44,8 @@ def can_defer(reward: FetchedReward) -> bool:
     return isinstance(reward, FetchedVideoAlign)
 
 
-def reward_of(models: Models, plan: Plan, fetched: Fetched, warm: Future[None]) -> Future[Reward]:
-    """The reward of `models` or, if that was left for later, one that loads once the device is `warm`.
-
-    The warm-up and the loading both need the interpreter, so side by side they gain nothing. Drafts hardly need it.
-    """
+def reward_of(models: Models, plan: Plan, fetched: Fetched, may_load: Future[None]) -> Future[Reward]:
+    """The reward of `models` or, if that was left for later, one that loads once `may_load` is done."""
     if models.reward is not None:
         return background.finished(models.reward)
     device = plan.device
@@ -56,10 +59,21 @@ def reward_of(models: Models, plan: Plan, fetched: Fetched, warm: Future[None]) 
                 torch.cuda.current_stream(device).synchronize()
         return reward
 
-    def load_when_warm() -> Reward:
-        warm.result()
+    def load_in_turn() -> Reward:
+        may_load.result()
         return load()
 
     if models.record["offloaded"]:  # There is no room for loading's own needs beside a search's.
         return background.finished(load())
-    return background.in_background(load_when_warm, name="gears-reward")
+    return background.in_background(load_in_turn, name="gears-reward")
+
+
+def after_head_start(may_load: Future[None], search_seconds: float) -> None:
+    """The first draft encodes its prompts and captures its graphs, which needs the interpreter as much as loading does.
+
+    Later drafts hardly need it, so the reward loads beside those.
+    """
+    seconds = min(_HEAD_START_SECONDS, _HEAD_START_SHARE * search_seconds)
+    timer = threading.Timer(seconds, resolve, args=(may_load, None))
+    timer.daemon = True
+    timer.start()

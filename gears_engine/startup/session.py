@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from gears_engine.core.errors import GearsError
+from gears_engine.core.estimate import Estimate
 from gears_engine.core.pictures import Picture
 from gears_engine.core.settings import Settings
 from gears_engine.core.stages import stage
@@ -45,6 +46,8 @@ class Session:
     """Closing it stops the device, then the searches, then the diagnoser and the loop."""
     ready: Future[None]
     """Done once the reward and the diagnoser have loaded too. Only then does `environment` describe the reward."""
+    first_estimate: Estimate
+    """Of the search that it is warm for."""
     size_is_given: bool = False
     """Whether the user chose the size. If not, an item's image decides its shape."""
 
@@ -97,14 +100,14 @@ def open_session(choices: Choices, *, first_image: Picture | None = None, hurrie
         with stage("loading the models"):
             models = load_models(plan, fetched, load_reward=not defers_reward)
         background.raise_if_failed([started])
-        warm: Future[None] = Future()
-        resources.callback(warm.cancel)  # If the warm-up fails, the reward is not loaded.
-        reward = overlap.reward_of(models, plan, fetched, warm)
+        may_load: Future[None] = Future()
+        resources.callback(may_load.cancel)  # If the warm-up fails, the reward is not loaded.
+        reward = overlap.reward_of(models, plan, fetched, may_load)
 
         parts = _Parts(plan.spec, plan.settings, models, reward, plan.diagnoser, loop, still_loading=[started])
         size_is_given = choices.changes.get("size") is not None
         session = _warm_session(parts, resources, first_image=first_image, size_is_given=size_is_given, hurried=hurried)
-        warm.set_result(None)
+        overlap.after_head_start(may_load, search_seconds=session.first_estimate.seconds)
         return session
 
 
@@ -177,7 +180,8 @@ def _warm_session(
     background.raise_if_failed([ready])
     open_settings = spec.with_negative_prompt(parts.settings)
     planner = SearchPlanner(spec, open_settings, parts.diagnoser, warm.pace, timed=first_settings.geometry)
-    planner.announce(planner.estimate(first_settings))
+    first_estimate = planner.estimate(first_settings)
+    planner.announce(first_estimate)
     return Session(
         spec=spec,
         settings=full_settings,
@@ -187,6 +191,7 @@ def _warm_session(
         environment=environment,
         resources=resources.pop_all(),
         ready=ready,
+        first_estimate=first_estimate,
         size_is_given=size_is_given,
     )
 

@@ -39,7 +39,7 @@ def test_the_published_shapes_have_the_published_parameter_counts(capfd, model, 
     assert [sum(map(torch.numel, module.parameters())) for module in modules] == parameters
 
 
-@pytest.mark.parametrize("model", ["vace-1.3b", "cogvideox-2b", "wan2.2-5b", "wan2.2-i2v-a14b"])
+@pytest.mark.parametrize("model", ["vace-1.3b", "cogvideox-2b", "wan2.2-5b", "wan2.2-i2v-a14b", "anyflow-1.3b"])
 def test_on_random_weights_the_baselines_compute_what_the_engine_does(monkeypatch, model):
     spec = replace(NAMED[model], heads=2, head_dim=32, layers=3, control_layers=NAMED[model].control_layers[:2])
     monkeypatch.setitem(NAMED, model, spec)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gears_engine.core.errors import CheckpointError, first_line
 from gears_engine.models.backbone import Backbone
+from gears_engine.models.model_files import ModelFiles
 from gears_engine.models.spec import ModelSpec
 from gears_engine.models.tiny_decoder import files
 from gears_engine.models.tiny_decoder.decoder import TinyDecoder
@@ -12,8 +13,10 @@ from gears_engine.models.tiny_decoder.previews import Previews
 from gears_engine.weights.tensors import read_file
 
 
-def previews_for(spec: ModelSpec, folder: Path, backbone: Backbone) -> Previews:
+def previews_for(model: ModelFiles, backbone: Backbone, code_digest: str) -> Previews:
     """Nothing is downloaded or read until a search asks for a preview."""
+    spec, folder = model.spec, model.folder
+    model_identity = model.identity
     # The backbone will hold the result. Holding it in turn would keep its weights until a collection.
     device, dtype, ops = backbone.device, backbone.dtype, backbone.ops
 
@@ -21,7 +24,10 @@ def previews_for(spec: ModelSpec, folder: Path, backbone: Backbone) -> Previews:
         network = _read(files.locate(spec, folder), spec)
         return TinyDecoder(network.to(device), dtype, ops)
 
-    return Previews(load)
+    def identify() -> list[object]:
+        return [model_identity, files.identity(spec, folder), str(dtype), ops.chosen, code_digest]
+
+    return Previews(load, identify=identify)
 
 
 def _read(path: Path, spec: ModelSpec) -> TinyNetwork:

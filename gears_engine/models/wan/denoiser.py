@@ -18,6 +18,10 @@ from gears_engine.models.wan.prompt_store import PromptStore
 from gears_engine.models.wan.text import Text
 from gears_engine.models.wan.time_table import SPARE_ROWS
 from gears_engine.models.wan.transformer import Transformer
+from gears_kernels.rehearsal import is_rehearsal
+
+_BLOCKS_ALIKE = 5
+"""The first of a run follows another kind of block. Four more meet each alignment of their slices of a table."""
 
 
 class WanDenoiser:
@@ -81,7 +85,7 @@ class WanDenoiser:
         # VACE's control stream runs through blocks of its own, and adds hints to the main stream.
         stream = Stream(x)
         control = None if self._control is None else x + self._control
-        for index in range(model.main_block_count):
+        for index in self._blocks_to_run():
             stream = self._through_block(index, stream, time, texts, branches)
             if control is not None and index in model.hints:
                 hint = model.hints[index]
@@ -92,6 +96,19 @@ class WanDenoiser:
         normed = modulated.norm(self._in_16_bits, stream, scale, shift, model.eps)
         prediction = apply_layer(model.patch_out, normed.values)
         return prediction.view(branches, len(latents), -1)
+
+    def _blocks_to_run(self) -> Sequence[int]:
+        """A rehearsal only looks for kernels, so it leaves out blocks that can show no new one."""
+        model = self._model
+        blocks = range(model.main_block_count)
+        if not is_rehearsal() or model.hints:
+            return blocks
+        kinds = [(each.linears_8bit, each.attention_8bit) for each in model.arithmetic]
+
+        def is_a_repeat(index: int) -> bool:
+            return index >= _BLOCKS_ALIKE and len(set(kinds[index - _BLOCKS_ALIKE : index + 1])) == 1
+
+        return [index for index in blocks if not is_a_repeat(index)]
 
     def _through_block(self, index: int, stream: Stream, time: Tensor, texts: list[BlockText], branches: int) -> Stream:
         """The branches are equal until a prompt enters. So `stream` may hold one, and comes back with all."""

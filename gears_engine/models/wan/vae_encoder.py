@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gears_engine.weights import staging
+
 _HISTORY = 2
 """How many earlier frames a causal convolution sees."""
 
@@ -151,7 +153,9 @@ class Encoder:
         if length > len(given):
             given.append(torch.zeros_like(given[0]))
 
-        weights = {name: weight.to(pixels.device) for name, weight in self._network.named_parameters()}
+        on_host = dict(self._network.named_parameters())
+        weights = {name: torch.empty_like(weight, device=pixels.device) for name, weight in on_host.items()}
+        staging.copy_all(zip(weights.values(), on_host.values(), strict=True))
         moments = torch.func.functional_call(self._network, weights, (given, length))
         mode = moments[..., : len(self._mean)]
         return ((mode - mode.new_tensor(self._mean)) / mode.new_tensor(self._std)).contiguous()
