@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from gears_engine.engine import Engine
 
 
-def open_engine(options: dict[str, Any], first_image: Picture | None = None) -> Engine:
+def open_engine(
+    options: dict[str, Any], first_image: Picture | None = None, *, wait_for_reward: bool = False
+) -> Engine:
     """Takes the keywords of `Engine.from_pretrained`, and warms up for an item with `first_image`.
 
-    The reward and a local MLLM may still be loading when it returns: see `Engine.ready`.
+    A local MLLM and, unless `wait_for_reward`, the reward may still be loading when it returns: see `Engine.ready`.
     """
     may_use_a_gpu = create_context_in_background(options["device"]) is not None
     process.switch_threads_often()
@@ -30,4 +32,5 @@ def open_engine(options: dict[str, Any], first_image: Picture | None = None) -> 
             from gears_engine.startup.choices import checked_choices
             from gears_engine.startup.session import open_session
 
-        return Engine(open_session(checked_choices(**options), first_image=first_image, hurried=True))
+        choices = checked_choices(**options)
+        return Engine(open_session(choices, first_image=first_image, hurried=True, wait_for_reward=wait_for_reward))

@@ -16,9 +16,7 @@ class Recorder:
     """
 
     def __init__(self) -> None:
-        current = torch.cuda.current_stream()
-        # CUDA cannot capture on the default stream.
-        self._stream = torch.cuda.Stream() if current == torch.cuda.default_stream() else current
+        self._stream = _another_stream()
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, function: Callable[[], T]) -> Callable[[], T]:
@@ -43,3 +41,15 @@ class Recorder:
             return output
 
         return replay
+
+
+def _another_stream() -> torch.cuda.Stream:
+    """Never the current one, on which results are copied to page-locked memory.
+
+    Freeing such memory, on any thread, records an event on the stream of its copy. Inside a capture
+    that event would be lost, and the next page-locked allocation would fail.
+    """
+    stream = torch.cuda.Stream()
+    while stream == torch.cuda.current_stream():  # torch deals out a few streams in turn.
+        stream = torch.cuda.Stream()
+    return stream

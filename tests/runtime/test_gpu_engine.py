@@ -10,6 +10,7 @@ import torch
 
 from gears_bench.compiles import count_compiles
 from gears_engine import Engine, Item, Tuning
+from gears_engine.weights.transfer import download
 from gears_kernels.recorder import Recorder
 from tests.support.plugins import ColourReward, Suffixer, same_result
 from tests.support.wan import SETTINGS
@@ -113,3 +114,21 @@ def test_a_failed_capture_falls_back_and_says_so(engine, open_engine, monkeypatc
     assert "capture failed" in caplog.text
     assert eager.environment["tuning"]["graphs"] is False
     assert distance(eager.generate("a koala", method="base"), engine.generate("a koala", method="base")) < 1
+
+
+def test_a_result_may_be_dropped_while_a_graph_is_captured():
+    """A search's frames and journal entries are freed on other threads, at any moment."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones(1000, device="cuda")
+        results = [download(x + 1)]
+        torch.cuda.synchronize()
+
+        def step():
+            with ThreadPoolExecutor(1) as other_thread:
+                other_thread.submit(results.clear).result()
+            return x + 1
+
+        replay = Recorder().capture(step)
+        found = download(replay())
+        torch.cuda.synchronize()
+    assert found.tolist() == [2] * 1000

@@ -89,6 +89,7 @@ def lanes_on(monkeypatch):
             return function
 
         monkeypatch.setattr(lanes, "rehearsal", rehearsal)
+        monkeypatch.setattr(graphs, "_make_room", lambda: None)
         monkeypatch.setattr(graphs, "Recorder", lambda: SimpleNamespace(capture=capture))
         return lanes.Lanes(backbone, Tuning(max_batch=slots), Timeline(CPU))
 
@@ -182,3 +183,12 @@ def test_small_passes_get_more_slots_where_they_must_hide_the_copies_of_blocks(t
 def test_batch_sizes_thin_out_above_eight_and_include_a_full_batch():
     assert batch_sizes(3) == [1, 2, 3]
     assert batch_sizes(50) == [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 50]
+
+
+@pytest.mark.parametrize(("free_bytes", "releases"), [(9, 1), (10, 0)])
+def test_a_capture_releases_torchs_cache_only_if_memory_is_short(monkeypatch, free_bytes, releases):
+    cuda = mock.Mock(mem_get_info=lambda: (free_bytes, 80), memory_reserved=lambda: 10)
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(graphs, "Recorder", mock.Mock())
+    graphs.Graphs(enabled=True).prepare(print)
+    assert cuda.empty_cache.call_count == releases

@@ -115,6 +115,21 @@ def test_the_first_finite_latent_decides_for_good():
     assert decoder.may_preview(-state) and not answers
 
 
+def test_only_an_agreement_is_remembered_and_only_for_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEARS_CACHE", str(tmp_path))
+    grey = torch.full((1, 4, 4, 3), 128, dtype=torch.uint8)
+
+    def is_trusted(weights, tiny_video):
+        previews = Previews(identify=lambda: weights)
+        previews.check(lambda: (tiny_video, grey))
+        return previews.is_trusted
+
+    assert not is_trusted("one", grey + 50)
+    assert is_trusted("one", grey)
+    assert is_trusted("one", grey + 50)
+    assert not is_trusted("another", grey + 50)
+
+
 @pytest.mark.gpu
 def test_graphs_replay_both_decoders_to_the_same_bytes():
     ops = select(Probe(torch.device("cuda"), torch.bfloat16, heads=12, head_dim=128))

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -178,3 +179,18 @@ def test_loading_the_reward_beside_late_captures_breaks_no_graph_and_changes_no_
     assert "capture failed" not in capsys.readouterr().err
     assert read_manifest(tmp_path / "beside")["environments"][0]["tuning"]["graphs"]
     assert contents(tmp_path / "beside") == contents(tmp_path / "in-turn")
+
+
+@pytest.mark.parametrize(("search_seconds", "head_start"), [(0.5, 0.1), (600, 2)])
+def test_the_first_draft_has_a_head_start_on_the_reward_that_a_short_search_can_afford(
+    monkeypatch, search_seconds, head_start
+):
+    waits = []
+    timer = threading.Timer
+    monkeypatch.setattr(
+        threading, "Timer", lambda seconds, *rest, **more: waits.append(seconds) or timer(0, *rest, **more)
+    )
+    may_load = Future()
+    overlap.after_head_start(may_load, search_seconds)
+    assert may_load.result(timeout=10) is None
+    assert waits == [head_start]

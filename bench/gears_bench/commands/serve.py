@@ -74,7 +74,7 @@ def _as_the_server_would(arguments: argparse.Namespace) -> tuple[Engine, list[It
     from gears_engine.cli.opening import open_engine
 
     items = trials.items(arguments)
-    return open_engine(options.engine_from(arguments), items[0].image), items
+    return open_engine(options.engine_from(arguments), items[0].image, wait_for_reward=True), items
 
 
 def _with_random_weights(arguments: argparse.Namespace) -> tuple[Engine, list[Item]]:

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         with RunFolder(arguments.out, identity) as folder:
             say(f"Loading {arguments.model}")
-            with open_engine(engine_options) as engine:
+            with open_engine(engine_options, wait_for_reward=True) as engine:
                 from gears_engine.server.service import serving
 
                 engine.ready.result()
