@@ -72,11 +72,12 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{uuid4().hex}{_PARTIAL_SUFFIX}")
     try:
         yield temporary
-        with temporary.open("rb+") as file:
+        with temporary.open("rb+", buffering=0) as file:
             os.fsync(file.fileno())
         temporary.replace(path)
-    finally:
+    except BaseException:
         temporary.unlink(missing_ok=True)
+        raise
 
 
 def write_whole(path: Path, data: bytes) -> None:
