@@ -26,7 +26,7 @@ from gears_engine.weights.memory import Plan
 from gears_engine.weights.stored_model import Networks, StoredModel, transformer_folders
 from gears_engine.weights.tensor_names import under_diffusers_names
 from gears_engine.weights.tensors import Stored, Weights, misfits, read_file, read_tensors, require_fit
-from gears_engine.weights.tokenizer import load_tokenizer, require_tokenizer_files
+from gears_engine.weights.tokenizer import load_tokenizer, require_whole_tokenizer
 
 PARTS = ("transformer", "vae", "text_encoder")
 _LEFTOVER_KEYS = {"clip_output"}
@@ -164,7 +164,7 @@ def load_modules(
     """
     parts = parts_of(spec)
     fine_tunes = {"transformer": transformer, "transformer_2": transformer_2}
-    require_tokenizer_files(folder / spec.layout.tokenizer_folder)
+    require_whole_tokenizer(folder / spec.layout.tokenizer_folder)
     stored = {part: read_part(spec, folder, part, fine_tunes.get(part)) for part in parts}
     plan = plan or Plan()
     encoder_on_host = text_encoder.host_pieces(stored["text_encoder"].tensors, dtype, plan.text_encoder_bytes)

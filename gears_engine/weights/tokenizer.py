@@ -8,27 +8,37 @@ from gears_engine.core.bad_downloads import bad_download, unreadable
 from gears_engine.core.errors import CheckpointError
 
 
-def require_tokenizer_files(folder: Path) -> None:
-    """The checks that need no library."""
-    if not folder.is_dir():  # transformers would take the name for a hub id.
-        raise CheckpointError(f"the tokenizer's folder, {folder}, is missing")
-    fault = bad_download(folder / "chat_template.jinja")  # Any text would pass for a template.
-    if fault:
-        raise fault
-    if not (folder / "tokenizer.json").exists() and not (folder / "spiece.model").exists():
-        # transformers would make up a vocabulary in which every word is unknown.
-        raise CheckpointError(f"{folder} has neither tokenizer.json nor spiece.model")
+def require_whole_tokenizer(folder: Path) -> None:
+    """The checks that can come before transformers is imported, and so before any weights load."""
+    vocabulary = _vocabulary_file(folder)
+    for file in sorted({vocabulary, *folder.glob("*.json")}):
+        fault = bad_download(file)
+        if fault:
+            raise fault
 
 
 def load_tokenizer(folder: Path) -> Any:
     """From `tokenizer.json` exactly as it is written or, for a folder without one, from `spiece.model`."""
     from transformers import PreTrainedTokenizerFast
 
-    require_tokenizer_files(folder)
-    if (folder / "tokenizer.json").exists():
+    if _vocabulary_file(folder).name == "tokenizer.json":
         # AutoTokenizer would keep only the vocabulary, and put a class's own rules and unknown id around it.
         return _read(PreTrainedTokenizerFast, folder)
     return _from_sentencepiece(folder)
+
+
+def _vocabulary_file(folder: Path) -> Path:
+    """Also refuses what transformers would not."""
+    if not folder.is_dir():  # transformers would take the name for a hub id.
+        raise CheckpointError(f"the tokenizer's folder, {folder}, is missing")
+    fault = bad_download(folder / "chat_template.jinja")  # Any text would pass for a template.
+    if fault:
+        raise fault
+    for name in ("tokenizer.json", "spiece.model"):
+        if (folder / name).exists():
+            return folder / name
+    # transformers would make up a vocabulary in which every word is unknown.
+    raise CheckpointError(f"{folder} has neither tokenizer.json nor spiece.model")
 
 
 def _read(tokenizer_class: Any, folder: Path) -> Any:

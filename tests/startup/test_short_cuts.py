@@ -20,6 +20,8 @@ from gears_kernels import selection
 from gears_kernels.kernel import Probe
 from tests.support.runs import contents
 from tests.support.videoalign import save_tiny_videoalign
+from tests.support.wan import save_tiny_wan
+from tests.support.wan_original import save_original
 
 SMALL = ["--device=cpu", "--size=32x32", "--frames=5", "--steps=4", "--population=2", "--no-diagnosis"]
 GEARS_AND_ITS_IMPORTS = """
@@ -126,9 +128,14 @@ def test_a_users_own_reward_may_import_them_late(tmp_path):
     assert len(list(read_results(tmp_path / "run"))) == 1
 
 
-def test_the_libraries_objects_are_set_aside_but_no_weights_with_them(tmp_path):
+@pytest.mark.parametrize("layout", ["diffusers", "original"])
+def test_the_libraries_objects_are_set_aside_but_no_weights_with_them(tiny_wan, tmp_path, layout):
     """Some libraries keep the frames that imported them. The 16-bit weights of such a frame would stay for good."""
-    arguments = ["a red circle", "--model=mini", "--speed=fast", "--no-self-check", *SMALL, f"--out={tmp_path}/run"]
+    model = tiny_wan
+    if layout == "original":  # Reading it imports diffusers sooner.
+        model = save_original(save_tiny_wan(tmp_path / "source", vae_blocks=2), tmp_path / "original")
+    arguments = ["a red circle", f"--model={model}", "--reward=mini", "--negative-prompt=dull", "--speed=fast"]
+    arguments += ["--no-self-check", *SMALL, f"--out={tmp_path}/run"]
     assert run_in_own_process(*arguments, program=GEARS_AND_ITS_LEFTOVERS) == "True True 0"
 
 
