@@ -63,7 +63,7 @@ def test_the_missing_extra_is_named(serve):
 
 def test_the_flags_reach_the_server_and_an_accepted_job_keeps_its_settings(serve, engine, monkeypatch):
     monkeypatch.setenv("GEARS_API_KEY", "secret\n")
-    monkeypatch.setattr("gears_engine.cli.opening.open_engine", lambda options: nullcontext(engine))
+    monkeypatch.setattr("gears_engine.cli.opening.open_engine", lambda options, **_: nullcontext(engine))
     serving = mock.Mock(wraps=service.serving)
     monkeypatch.setattr(service, "serving", serving)
 
