@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gears_engine.weights import staging
+from gears_engine.weights.offload import HostWeights
 
 _HISTORY = 2
 """How many earlier frames a causal convolution sees."""
@@ -154,8 +154,8 @@ class Encoder:
             given.append(torch.zeros_like(given[0]))
 
         on_host = dict(self._network.named_parameters())
-        weights = {name: torch.empty_like(weight, device=pixels.device) for name, weight in on_host.items()}
-        staging.copy_all(zip(weights.values(), on_host.values(), strict=True))
+        on_device = HostWeights(list(on_host.values()), pixels.device).fetch()
+        weights = dict(zip(on_host, on_device, strict=True))
         moments = torch.func.functional_call(self._network, weights, (given, length))
         mode = moments[..., : len(self._mean)]
         return ((mode - mode.new_tensor(self._mean)) / mode.new_tensor(self._std)).contiguous()
