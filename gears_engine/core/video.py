@@ -16,8 +16,9 @@ from gears_engine.core.types import Frames
 
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike.
 ENCODER_THREADS = 4
-_THREADS_FOR_LARGE_FRAMES = "threads=16:lookahead-threads=8"
-"""A clip is hardly longer than x264 looks ahead, so the other threads wait for that."""
+_X264_THREADS = f"threads={ENCODER_THREADS}"
+_X264_THREADS_FOR_LARGE_FRAMES = "threads=16:lookahead-threads=8"
+"""Looking ahead gets more threads too, since that covers most of a short clip and the encoding waits for it."""
 _LARGE_FRAME_PIXELS = 640 * 360
 _X264 = {"profile": "high", "preset": "fast", "crf": "16"}
 _VP9 = {"crf": "18", "b": "0", "cpu-used": "4"}
@@ -84,7 +85,7 @@ def _encode_with_ffmpeg(frames: Frames, fps: float, container_name: str) -> byte
 
 def _x264_options(frame_pixels: int) -> dict[str, str]:
     """The bytes depend on the thread count and on some SIMD paths, so neither is left to the machine."""
-    threads = _THREADS_FOR_LARGE_FRAMES if frame_pixels >= _LARGE_FRAME_PIXELS else f"threads={ENCODER_THREADS}"
+    threads = _X264_THREADS_FOR_LARGE_FRAMES if frame_pixels >= _LARGE_FRAME_PIXELS else _X264_THREADS
     return {**_X264, "x264-params": f"{threads}:sliced-threads=0:cpu-independent=1"}
 
 
