@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from gears_engine.runtime import evaluator, timeline, turns
 from gears_engine.runtime.lanes import Lane
 from gears_engine.weights import memory
 from tests.support.plugins import ColourReward, Suffixer, same_result
+from tests.support.runs import until
 from tests.support.wan import save_tiny_a14b
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -84,8 +86,12 @@ def test_searches_in_flight_share_their_swaps_and_a_stream_needs_two_each_at_mos
     wanted = list(roomy.generate_many(prompts))
 
     held = threading.Event()
-    swapping.executor.worker.post(held.wait)
-    futures = [swapping.submit(prompt) for prompt in prompts]
+    worker = swapping.executor.worker
+    worker.post(held.wait)
+    with mock.patch.object(worker, "post", wraps=worker.post) as post:
+        futures = [swapping.submit(prompt) for prompt in prompts]
+        # A search is in flight only once the event loop has asked for its drafts.
+        until(lambda: post.call_count >= 3 * len(prompts))
     held.set()
     assert all(map(same_result, [future.result() for future in futures], wanted))
     assert len(swaps) == 1
