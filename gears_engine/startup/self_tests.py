@@ -1,7 +1,6 @@
 """Remembers that this machine's kernels passed their self-tests, so that a later command need not repeat them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from gears_engine.checks.self_check import code_digest
@@ -11,10 +10,6 @@ from gears_engine.startup.environment import device_name
 from gears_engine.weights.measurements import measured_once
 from gears_kernels.kernel import Probe
 from gears_kernels.ops import Ops
-
-
-class _RejectedError(Exception):
-    """Keeps a verdict out of the cache, because its cause may pass, as a lack of memory does."""
 
 
 def select_with_remembered_tests(select: Callable[..., Ops], probe: Probe, switches: list[Any]) -> Ops:
@@ -28,13 +23,14 @@ def select_with_remembered_tests(select: Callable[..., Ops], probe: Probe, switc
     def test_in_full() -> dict[str, str]:
         ops = select(compare=True)
         tested.append(ops)
-        if ops.rejected:
-            raise _RejectedError
         return ops.chosen
 
+    def none_was_rejected(_: object) -> bool:
+        """The cause of a rejection may pass, as a lack of memory does."""
+        return not tested[0].rejected
+
     identity = [*_setup(probe), switches]
-    with suppress(_RejectedError):
-        passed = measured_once("self-tests", identity, test_in_full, parse=dict)
+    passed = measured_once("self-tests", identity, test_in_full, parse=dict, is_lasting=none_was_rejected)
     if tested:
         return tested[0]
     ops = select(compare=False)

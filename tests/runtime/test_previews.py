@@ -100,14 +100,15 @@ def test_a_missing_or_faulty_file_is_recorded_and_changes_nothing_else(open_engi
         assert np.array_equal(result.video, plain.video)
 
 
-def test_the_first_finite_latent_decides_for_good():
+def test_the_first_finite_latent_decides_for_good(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEARS_CACHE", str(tmp_path))
     ops = select(Probe(torch.device("cpu"), torch.float32, heads=1, head_dim=32))
     backbone = LatentDecoder(NAMED["wan-1.3b"], AutoencoderKLWan(base_dim=4, num_res_blocks=1), torch.float32, ops)
     geometry = Geometry(16, 16, 1)
     decoder = Decoder(backbone, geometry)
     state = torch.randn(2, 64)
     answers = [backbone.decode(state[0], geometry)]
-    backbone.previews = Previews(lambda: lambda _: answers.pop())
+    backbone.previews = Previews(lambda: lambda _: answers.pop(), identify=lambda: "weights")
 
     assert not decoder.may_preview(state * torch.nan)
     assert backbone.previews.refusal is None
@@ -135,7 +136,8 @@ def test_graphs_replay_both_decoders_to_the_same_bytes():
     ops = select(Probe(torch.device("cuda"), torch.bfloat16, heads=12, head_dim=128))
     vae = randomise(AutoencoderKLWan(num_res_blocks=1)).cuda()
     backbone = LatentDecoder(NAMED["wan-1.3b"], vae, torch.bfloat16, ops)
-    backbone.previews = Previews(lambda: TinyDecoder(randomise(TinyNetwork(TinyShape())).cuda(), torch.bfloat16, ops))
+    tiny = TinyDecoder(randomise(TinyNetwork(TinyShape())).cuda(), torch.bfloat16, ops)
+    backbone.previews = Previews(lambda: tiny, identify=lambda: "random weights")
     geometry = Geometry(64, 48, 13)
     plain, graphed = Decoder(backbone, geometry), Decoder(backbone, geometry)
     graphs = Graphs(enabled=True)

@@ -1,9 +1,9 @@
 """Loads an engine's tiny decoder on first use, and decides once whether it can be trusted."""
 
-import functools
 import logging
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -21,11 +21,7 @@ DecodeBoth = Callable[[], tuple[Tensor, Tensor]]
 """The tiny and the full decoder's 8-bit frames of one real latent."""
 
 
-class _DisagreementError(Exception):
-    pass
-
-
-def _load_none() -> Decode:
+def _no_tiny_decoder() -> NoReturn:
     raise CheckpointError("this model has no tiny decoder")
 
 
@@ -34,13 +30,14 @@ class Previews:
 
     def __init__(
         self,
-        load: Callable[[], Decode] = _load_none,
+        load: Callable[[], Decode] = _no_tiny_decoder,
         is_trusted: bool = False,
-        identify: Callable[[], Any] | None = None,
+        identify: Callable[[], Any] = _no_tiny_decoder,
     ) -> None:
         """A benchmark with random weights, which agree with nothing, has to trust them from the start.
 
-        `identify` gives all that an agreement depends on, as JSON values. It is then remembered on this machine.
+        Any other needs `identify`, which gives all that an agreement depends on, as JSON values.
+        An agreement is then remembered on this machine.
         """
         self._identify = identify
         self.is_trusted = is_trusted
@@ -64,16 +61,17 @@ class Previews:
 
     def check(self, decode_both: DecodeBoth) -> None:
         """Decide, which waits for the device. A refusal may be due to one odd latent, and so is not remembered."""
-        compare = functools.partial(_psnr_if_they_agree, decode_both)
-        try:
-            if self._identify is None:
-                compare()
-            else:
-                measured_once("tiny-decoder", [self._identify(), LEAST_PSNR], compare, parse=float)
-        except _DisagreementError as error:
-            self._refuse(str(error))
-        else:
+        refusal = measured_once(
+            "tiny-decoder",
+            [self._identify(), LEAST_PSNR],
+            measure=lambda: {"refusal": _disagreement(*decode_both())},
+            parse=operator.itemgetter("refusal"),
+            is_lasting=lambda refusal: refusal is None,
+        )
+        if refusal is None:
             self.is_trusted = True
+        else:
+            self._refuse(refusal)
 
     def _refuse(self, reason: str) -> None:
         self.is_trusted = False
@@ -82,14 +80,13 @@ class Previews:
         log.warning("Candidates are ranked on the full decoder: %s", reason)
 
 
-def _psnr_if_they_agree(decode_both: DecodeBoth) -> float:
-    tiny_video, full_video = decode_both()
+def _disagreement(tiny_video: Tensor, full_video: Tensor) -> str | None:
     if tiny_video.shape != full_video.shape:
-        raise _DisagreementError("the tiny decoder makes videos of another size than the model's own")
+        return "the tiny decoder makes videos of another size than the model's own"
     decibels = psnr(tiny_video, full_video, value_range=255)
     if decibels < LEAST_PSNR:
-        raise _DisagreementError(
+        return (
             "the tiny decoder disagrees with the model's own: "
             f"a PSNR of {decibels:.1f} dB, where {LEAST_PSNR:.0f} is needed"
         )
-    return decibels
+    return None
