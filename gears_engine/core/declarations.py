@@ -6,6 +6,7 @@ to `declare`, each of its fields is a flag, a keyword of the API and an attribut
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
@@ -42,6 +43,7 @@ def setting(default: Any, parse: Parser, summary: str) -> Any:
     return field(default=default, metadata={"parse": parse, "summary": summary})
 
 
+@functools.cache
 def option_of(declared: Field[Any]) -> Option:
     """What `setting` put into a field."""
     return Option(

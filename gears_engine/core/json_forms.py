@@ -1,6 +1,5 @@
 """Records as JSON values. Pixels and latents are left out."""
 
-from dataclasses import asdict
 from typing import Any
 
 from gears_engine.core.items import Item
@@ -29,9 +28,9 @@ def item_as_dict(item: Item) -> dict[str, Any]:
 def scores_as_dict(scores: Scores | None) -> dict[str, Any] | None:
     if scores is None:
         return None
-    values = asdict(scores)
-    if not scores.named:
-        del values["named"]
+    values: dict[str, Any] = {"vq": scores.vq, "mq": scores.mq, "ta": scores.ta, "total": scores.total}
+    if scores.named:
+        values["named"] = dict(scores.named)
     return values
 
 
