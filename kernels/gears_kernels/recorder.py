@@ -16,6 +16,7 @@ class Recorder:
     """
 
     def __init__(self) -> None:
+        # Not shared with other recorders. cuBLAS keeps a workspace for each stream, in the pool that first used it.
         self._stream = _another_stream()
         self._pool = torch.cuda.graph_pool_handle()
 
