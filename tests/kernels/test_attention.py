@@ -117,6 +117,7 @@ def test_strided_unaligned_and_unequal_inputs():
 @hopper
 def test_rows_past_two_billion_elements_are_right():
     qkv = torch.randn(2800, 500, 3, 12, 128, device="cuda", dtype=torch.bfloat16)
+    qkv[:, :, 0] *= attention.query_gain(128)  # As in `attention_input`, whose fp32 copy would take 26 GB.
     assert qkv[:, :, 0].numel() > 2**31
     wanted = plain(*qkv[-1:].unbind(2))
     assert relative_error(hopper_attention.attend(*qkv.unbind(2), NATURAL_SCALE)[-1:], wanted) < 0.004
