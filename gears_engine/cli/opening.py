@@ -14,12 +14,10 @@ if TYPE_CHECKING:
     from gears_engine.engine import Engine
 
 
-def open_engine(
-    options: dict[str, Any], first_image: Picture | None = None, *, wait_for_reward: bool = False
-) -> Engine:
+def open_engine(options: dict[str, Any], first_image: Picture | None = None, *, hurried: bool = True) -> Engine:
     """Takes the keywords of `Engine.from_pretrained`, and warms up for an item with `first_image`.
 
-    A local MLLM and, unless `wait_for_reward`, the reward may still be loading when it returns: see `Engine.ready`.
+    If `hurried`, a local MLLM and the reward may still be loading when it returns: see `Engine.ready`.
     """
     may_use_a_gpu = create_context_in_background(options["device"]) is not None
     process.switch_threads_often()
@@ -33,4 +31,4 @@ def open_engine(
             from gears_engine.startup.session import open_session
 
         choices = checked_choices(**options)
-        return Engine(open_session(choices, first_image=first_image, hurried=True, wait_for_reward=wait_for_reward))
+        return Engine(open_session(choices, first_image=first_image, hurried=hurried))

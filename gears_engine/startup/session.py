@@ -66,14 +66,11 @@ class _Parts:
     """Whatever else must end before the session is ready."""
 
 
-def open_session(
-    choices: Choices, *, first_image: Picture | None = None, hurried: bool = False, wait_for_reward: bool = False
-) -> Session:
+def open_session(choices: Choices, *, first_image: Picture | None = None, hurried: bool = False) -> Session:
     """It is warm for an item with `first_image`.
 
     If `hurried`, it may return while the reward and a local MLLM still load. The caller must then watch `ready`.
-    It also trusts earlier self-tests, and leaves most graphs to be captured at their first use.
-    `wait_for_reward` is for a caller that has no search to start meanwhile.
+    It also trusts earlier self-tests and timings, and leaves most graphs to be captured at their first use.
     """
     with stage("planning"):
         plan = make_plan(choices)
@@ -99,7 +96,7 @@ def open_session(
             with stage("kernels and files"):
                 fetched = fetch_all(plan, hurried)
 
-        defers_reward = hurried and not wait_for_reward and overlap.can_defer(fetched.reward)
+        defers_reward = hurried and overlap.can_defer(fetched.reward)
         with stage("loading the models"):
             models = load_models(plan, fetched, load_reward=not defers_reward)
         background.raise_if_failed([started])

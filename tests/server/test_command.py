@@ -1,4 +1,4 @@
-"""`gears serve` refuses a bad start before any model loads."""
+"""How `gears serve` starts. It refuses a bad start before any model loads."""
 
 import socket
 from contextlib import closing, nullcontext
@@ -8,6 +8,8 @@ import pytest
 
 from gears_bench.serving.client import Client
 from gears_engine.cli import main
+from gears_engine.core.estimate import Pace
+from gears_engine.runtime.executor import DeviceExecutor
 from gears_engine.server import service
 from gears_engine.server.limits import Limits
 from gears_engine.server.supervisor import Supervisor
@@ -85,3 +87,19 @@ def test_the_flags_reach_the_server_and_an_accepted_job_keeps_its_settings(serve
     status, messages = serve("--steps=7")
     assert status == 2
     assert "steps was 50, not 7" in messages
+
+
+def test_the_server_times_the_device_itself_whatever_an_earlier_command_found(tmp_path, monkeypatch):
+    """At a busy moment's pace, every quick job would get a journal."""
+    monkeypatch.setenv("GEARS_CACHE", str(tmp_path / "cache"))
+    busy, free = Pace(pass_seconds=1, decode_seconds=1), Pace(pass_seconds=1e-4, decode_seconds=1e-3)
+    paces = [busy, free]
+    monkeypatch.setattr(DeviceExecutor, "measure_pace", lambda *_: paces.pop(0))
+    small = ["--model=mini", "--device=cpu", "--method=base", "--steps=2", "--frames=5"]
+    assert main(["generate", PROMPT, *small, f"--out={tmp_path / 'run'}"]) == 0
+
+    monkeypatch.setattr(Supervisor, "work", lambda _: None)
+    with mock.patch.object(service, "serving", wraps=service.serving) as serving:
+        assert main(["serve", *small, f"--out={tmp_path / 'jobs'}", "--port=0"]) == 0
+    engine = serving.call_args.args[0]
+    assert engine.estimate().pace == free

@@ -52,7 +52,6 @@ def run(arguments: argparse.Namespace) -> None:
         other_process = resources.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
         engine, items = _with_random_weights(arguments) if arguments.random_weights else _as_the_server_would(arguments)
         resources.enter_context(engine)
-        engine.ready.result()
         folder = resources.enter_context(RunFolder(scratch / "jobs"))
         bound = resources.enter_context(bound_socket("127.0.0.1", 0, has_key=False))
         limits = Limits(queue=max(Limits().queue, clients))
@@ -74,7 +73,7 @@ def _as_the_server_would(arguments: argparse.Namespace) -> tuple[Engine, list[It
     from gears_engine.cli.opening import open_engine
 
     items = trials.items(arguments)
-    return open_engine(options.engine_from(arguments), items[0].image, wait_for_reward=True), items
+    return open_engine(options.engine_from(arguments), items[0].image, hurried=False), items
 
 
 def _with_random_weights(arguments: argparse.Namespace) -> tuple[Engine, list[Item]]:

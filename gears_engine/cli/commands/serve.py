@@ -58,10 +58,10 @@ def run(arguments: argparse.Namespace) -> None:
 
         with RunFolder(arguments.out, identity) as folder:
             say(f"Loading {arguments.model}")
-            with open_engine(engine_options, wait_for_reward=True) as engine:
+            # Jobs are planned by the device's pace, and a remembered one may be from a moment when it was busy.
+            with open_engine(engine_options, hurried=False) as engine:
                 from gears_engine.server.service import serving
 
-                engine.ready.result()
                 folder.require_admission(engine.environment)
                 with serving(engine, folder, bound, key=key, limits=limits, expire_after=expire_after) as service:
                     unfinished = len(service.jobs.table.searches())
