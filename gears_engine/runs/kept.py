@@ -34,17 +34,22 @@ def flat_scores(scores: Record) -> dict[str, float | None]:
     return {name: scores[name] for name in STEERING} | scores.get("named", {})
 
 
-def intact_file(folder: Path, record: Record, path: str) -> Path:
-    """Where one of the record's files is, or `DamagedFileError` if it is not as the run wrote it."""
+def intact_content(folder: Path, record: Record, path: str) -> bytes:
+    """One of the record's files, or `DamagedFileError` if it is not as the run wrote it."""
     relative = PurePosixPath(path)
     if relative.is_absolute() or ".." in relative.parts:  # A folder may come from someone else.
         raise DamagedFileError(f"{path!r} lies outside {folder}")
     try:
-        with (folder / path).open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest()
+        content = (folder / path).read_bytes()
     except OSError as error:
         raise DamagedFileError(f"cannot read {folder / path}: {error.strerror}") from error
     written = record.get("sha256", {}).get(path)
-    if written and found != written:
+    if written and hashlib.sha256(content).hexdigest() != written:
         raise DamagedFileError(f"{folder / path} has changed since the run wrote it")
+    return content
+
+
+def intact_file(folder: Path, record: Record, path: str) -> Path:
+    """Where that file is, after the same checks."""
+    intact_content(folder, record, path)
     return folder / path
