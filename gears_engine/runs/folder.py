@@ -120,7 +120,7 @@ class RunFolder:
         It is refused if it has loaded other models than made the folder.
         """
         environment = json.loads(json.dumps(environment))
-        with self._writing(), self._lock.turn:
+        with self._writing(), self._lock.turn_among_shards():
             manifest = admit(self.path, read_manifest(self.path), self._identity.as_loaded(environment))
             environments: list[Record] = manifest["environments"]
             if environment not in environments:
@@ -174,7 +174,7 @@ class RunFolder:
             self._note_images_of_failures()
             # The lines go first, so that no record is left without its video.
             if any(name in self._outcomes for name in names):
-                with self._lock.turn:
+                with self._lock.turn_among_shards():
                     results.rewrite(self.path, {}, without=names)
             for name in names:
                 self._remove_files(name)
@@ -283,13 +283,13 @@ class RunFolder:
 
     def _accept_plan(self) -> None:
         """Write down what the plan found, now that the command can no longer be refused."""
-        with self._writing(), self._lock.turn:
+        with self._writing(), self._lock.turn_among_shards():
             notes.write_unasked(self.path, self._unasked)
         if self._has_replaced_lines or self._new_columns:
             self._rewrite_results()
 
     def _rewrite_results(self) -> None:
-        with self._writing(), self._lock.turn:
+        with self._writing(), self._lock.turn_among_shards():
             results.rewrite(self.path, self._new_columns)
         self._has_replaced_lines = False
         self._owes_rewrite = False
@@ -301,7 +301,7 @@ class RunFolder:
         earlier_videos = self._outcomes[name].checksums if name in self._outcomes else {}
         for path, content in packed.files.items():
             self._videos.write(path, content, earlier_videos)
-        with self._lock.turn:
+        with self._lock.turn_among_shards():
             results.append(self.path, packed.record)
             self._videos.save_notes()
         if earlier_videos:

@@ -1,6 +1,6 @@
 """Who may write to a run's folder: one process, or one for each shard of its items."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
@@ -44,6 +44,10 @@ class WriterLock:
         self._own.acquire()
         return not running
 
+    def turn_among_shards(self) -> AbstractContextManager[object]:
+        """For after the claim. The writer of a whole folder then has no one to take turns with."""
+        return self.turn if self._shard.total > 1 else nullcontext()
+
     def mark_folder(self) -> None:
         """A lock moves with its folder, so only a mark can tell that the path still leads to the same one."""
         self._marker.parent.mkdir(exist_ok=True)
@@ -51,7 +55,8 @@ class WriterLock:
 
     def is_in_place(self) -> bool:
         try:
-            return self._marker.read_bytes() == self._token
+            with self._marker.open("rb", buffering=0) as marker:
+                return marker.read(len(self._token)) == self._token
         except (FileNotFoundError, NotADirectoryError):
             return False
 

@@ -57,7 +57,7 @@ def mend_last_line(folder: Path) -> None:
 def rewrite(folder: Path, new_columns: Mapping[str, Record], without: Container[str] = ()) -> None:
     """Leave one line for each item but those named in `without`, and give those in `new_columns` theirs."""
     path = folder / RESULTS
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(path) as file:
         for record, line in _current_lines(path):
             if name_of(record) in without:
                 continue

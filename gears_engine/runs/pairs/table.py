@@ -80,12 +80,12 @@ class Table:
     def write(self, path: Path) -> None:
         """Whole or not at all."""
         column_names = self._column_names()
-        with replacing(path) as temporary, temporary.open("w", encoding="ascii") as file:
+        with replacing(path) as file:
             for fields, columns in self._leading_rows_first():
                 row = {name: known.uniform(fields.get(name)) for name, known in self._fields.items()}
                 for name, known in self._columns.items():
                     row[column_names[name]] = known.uniform(columns.get(name))
-                file.write(json.dumps(row) + "\n")
+                file.write(json.dumps(row).encode() + b"\n")
 
     def _leading_rows_first(self) -> Iterator[list[Record]]:
         for wants_leading in (True, False):

@@ -32,11 +32,11 @@ class Page:
         head, tail = self._template().split("<!-- data -->")
         try:
             self.refuse_foreign_file(path)
-            with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as page:
-                page.write(head)
+            with replacing(path) as page:
+                page.write(head.encode())
                 for kind, value in blocks:
-                    page.write(_block(kind, value))
-                page.write(tail)
+                    page.write(_block(kind, value).encode())
+                page.write(tail.encode())
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
 
