@@ -56,7 +56,7 @@ class WriterLock:
     def is_in_place(self) -> bool:
         try:
             with self._marker.open("rb", buffering=0) as marker:
-                return marker.read(len(self._token)) == self._token
+                return marker.read() == self._token
         except (FileNotFoundError, NotADirectoryError):
             return False
 
