@@ -3,6 +3,7 @@
 from typing import Any
 
 from gears_engine.core.items import Item
+from gears_engine.core.scoring import STEERING
 from gears_engine.core.types import Candidate, Scores
 
 
@@ -28,7 +29,7 @@ def item_as_dict(item: Item) -> dict[str, Any]:
 def scores_as_dict(scores: Scores | None) -> dict[str, Any] | None:
     if scores is None:
         return None
-    values: dict[str, Any] = {"vq": scores.vq, "mq": scores.mq, "ta": scores.ta, "total": scores.total}
+    values: dict[str, Any] = {name: getattr(scores, name) for name in STEERING}
     if scores.named:
         values["named"] = dict(scores.named)
     return values
