@@ -9,6 +9,7 @@ from gears_engine.core.pictures import Picture
 from gears_engine.core.stages import stage
 from gears_engine.host import collector
 from gears_engine.host.early_context import create_context_in_background
+from gears_engine.rewards import needs_no_optional_library
 
 if TYPE_CHECKING:
     from gears_engine.engine import Engine
@@ -22,6 +23,8 @@ def open_engine(options: dict[str, Any], first_image: Picture | None = None, *, 
     may_use_a_gpu = create_context_in_background(options["device"]) is not None
     process.switch_threads_often()
     quick_imports.cache_package_scan()
+    if needs_no_optional_library(options["reward"]):
+        quick_imports.hide_optional_libraries()
     with collector.freezing_imports(process.is_owned()):
         with stage("importing the engine"), collector.importing():
             if may_use_a_gpu:

@@ -120,6 +120,17 @@ def test_optional_libraries_are_not_imported_and_make_no_difference(tiny_wan, tm
     assert contents(tmp_path / "without") == contents(tmp_path / "with")
 
 
+def test_the_server_does_not_import_them_either(tmp_path):
+    command = [sys.executable, "-c", GEARS_AND_ITS_IMPORTS, "serve", "--model=mini", *SMALL]
+    command += ["--port=0", f"--out={tmp_path}/jobs"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+        has_started = any(line.startswith("Serving") for line in server.stderr)
+        server.terminate()
+        imported, _ = server.communicate()
+    assert has_started
+    assert imported.strip() == "[]"
+
+
 def test_a_users_own_reward_may_import_them_late(tmp_path):
     (tmp_path / "own.py").write_text("def score(video, prompt, fps):\n    import scipy\n    return 1.0\n")
     arguments = ["a red circle", "--model=mini", "--method=best-of-n", "--no-self-check", *SMALL]

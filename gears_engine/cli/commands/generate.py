@@ -88,13 +88,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _generate(items: list[Item], folder: RunFolder, request: Request, tally: Tally) -> None:
     from gears_engine.cli.opening import open_engine
-    from gears_engine.cli.quick_imports import hide_optional_libraries
     from gears_engine.core.video import load_encoder_in_background
-    from gears_engine.rewards import needs_no_optional_library
     from gears_engine.runs.runner import Runner
 
-    if needs_no_optional_library(request.engine_options["reward"]):
-        hide_optional_libraries()
     first_image = items[0].image
     with open_engine(request.engine_options, first_image) as engine:
         folder.require_admission(engine.environment)
