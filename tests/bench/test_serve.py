@@ -12,10 +12,14 @@ SMALL = ["--device=cpu", "--steps=3", "--frames=5", "--size=32x32", "--populatio
 
 def test_the_server_and_generate_many_are_timed_on_the_same_videos(capsys):
     assert main(["serve", "--searches=2", "--samples=1", "--json", *SMALL]) == 0
-    figures = json.loads(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    figures = json.loads(printed.out)
     assert figures["identical_videos"] == "2 of 2"
     assert [len(side["seconds"]) for side in figures["throughput"].values()] == [2, 2]
     assert list(figures["one_sample"]) == ["alone", "behind_six"]
+
+    rounds = [line.split(":")[0] for line in printed.err.splitlines() if line.startswith("Round")]
+    assert rounds == ["Round 1, generate_many", "Round 1, server", "Round 2, server", "Round 2, generate_many"]
 
 
 def test_a_published_model_is_served_with_random_weights(monkeypatch, capsys):

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from gears_bench import output, trials
 from gears_engine.cli import options
+from gears_engine.cli.shell import say
 from gears_engine.core.errors import InputError
 from gears_engine.core.items import Item
 
@@ -112,6 +113,7 @@ class _Bench:
                 taken, digests[name] = sides[name]()
                 seconds[name].append(taken)
                 cpu_seconds[name] += time.process_time() - cpu_before
+                say(f"Round {number + 1}, {name}: {taken:.2f} s")
 
         made = rounds * len(items)
         rows = {
