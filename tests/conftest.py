@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from gears_engine import Engine
+from gears_engine.weights import staging
 from tests.support.own_code import forget_code
 from tests.support.plugins import ColourReward, Suffixer
 
@@ -49,6 +50,17 @@ def tiny_wan(tmp_path_factory):
     from tests.support.wan import save_tiny_wan
 
     return save_tiny_wan(tmp_path_factory.mktemp("wan"))
+
+
+@pytest.fixture
+def weights_copied_as_on_a_gpu(request, monkeypatch):
+    """For tests that offload on a CPU and compare bits.
+
+    A CPU leaves weights mapped from their file, at other alignments than offloaded copies have, and some processors
+    round a product by its weight's alignment.
+    """
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(staging, "to_device", lambda tensor, device: tensor.to(device, copy=True))
 
 
 @pytest.fixture

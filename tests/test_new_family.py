@@ -87,6 +87,7 @@ def test_verify_passes_in_8_bits(registered, folder, capfd):
     assert status == 0
 
 
+@pytest.mark.usefixtures("weights_copied_as_on_a_gpu")
 def test_offloading_and_loras_need_no_code_of_the_familys(registered, folder, tmp_path, monkeypatch):
     plain = search(folder)
 

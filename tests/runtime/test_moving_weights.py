@@ -50,7 +50,7 @@ def swaps(monkeypatch):
 
 
 @pytest.fixture
-def open_both(open_engine, a14b, monkeypatch, swaps):
+def open_both(open_engine, a14b, monkeypatch, swaps, weights_copied_as_on_a_gpu):
     """Opens an engine in which both experts fit, and then one in which they take turns."""
 
     def open_both(**options):
@@ -182,6 +182,7 @@ def test_a_search_in_a_hurry_gets_each_score_at_once(open_engine, hurry):
     assert reward.visits == []
 
 
+@pytest.mark.usefixtures("weights_copied_as_on_a_gpu")
 def test_an_offloaded_text_encoder_takes_a_stages_prompts_in_one_visit(open_engine, a14b, monkeypatch):
     wanted = open_engine(a14b, **SMALL | FOUR_STEPS).generate("a koala")
     monkeypatch.setattr(memory, "plan", lambda *_, **__: memory.Plan(text_encoder_bytes=0))

@@ -160,6 +160,7 @@ def test_building_without_weights_leaves_other_threads_alone():
 
 @pytest.mark.parametrize(("device", "speed"), TIERS)
 @pytest.mark.parametrize(("family", "host"), [("wan", LARGE_HOST), ("vace", SMALL_HOST), ("cogvideox", LARGE_HOST)])
+@pytest.mark.usefixtures("weights_copied_as_on_a_gpu")
 def test_offloading_changes_no_bit(open_engine, tmp_path, monkeypatch, family, host, device, speed):
     reward, template = save_tiny_videoalign(tmp_path / "reward")
     folder = SAVERS[family](tmp_path / "model")
@@ -188,6 +189,7 @@ def test_offloading_changes_no_bit(open_engine, tmp_path, monkeypatch, family, h
 
 
 @pytest.mark.parametrize(("device", "speed"), TIERS)
+@pytest.mark.usefixtures("weights_copied_as_on_a_gpu")
 def test_swapping_experts_changes_no_bit(open_engine, tmp_path, monkeypatch, device, speed):
     folder = save_tiny_a14b(tmp_path)
     options = {"device": device, "speed": speed, "steps": 4, "population": 2}
