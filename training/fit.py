@@ -27,9 +27,14 @@ class Budget:
         return math.ceil(self.batch / 2)
 
 
+def prefers_bfloat16(device: torch.device) -> bool:
+    """Many CPUs only emulate it, which is several times slower than float32."""
+    return device.type == "cuda"
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
     # A cached cast would be captured once and then go stale.
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=prefers_bfloat16(device), cache_enabled=False)
 
 
 class Muon:
@@ -64,8 +69,10 @@ class Muon:
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
-    """Five Newton-Schulz steps in bfloat16, which bring each singular value of wide matrices near 1."""
-    x = nn.functional.normalize(matrices, dim=(1, 2)).bfloat16()  # type: ignore[arg-type]
+    """Five Newton-Schulz steps, which bring each singular value of wide matrices near 1."""
+    x = nn.functional.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]
+    if prefers_bfloat16(x.device):
+        x = x.bfloat16()
     for _ in range(5):
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
